@@ -1,0 +1,24 @@
+"""Schrödinger bridges in JAX: the most likely evolution of a population between snapshots."""
+
+from . import datasets
+from ._bridge.bridge import Bridge
+from ._bridge.solve import solve
+from ._failures import BridgeError, Status
+from ._references.brownian import Brownian
+from ._references.gibbs import Gibbs
+from ._snapshots import Cloud, Grid
+from ._solver.methods import LBFGS, Sinkhorn
+
+__all__ = [
+    "LBFGS",
+    "Bridge",
+    "BridgeError",
+    "Brownian",
+    "Cloud",
+    "Gibbs",
+    "Grid",
+    "Sinkhorn",
+    "Status",
+    "datasets",
+    "solve",
+]

@@ -1,0 +1,1 @@
+"""`solve`, and everything that can be read from its result."""

@@ -1,0 +1,217 @@
+"""The result of a solve."""
+
+import operator
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from .._arrays import Scalar, Split, Tree, as_float, split
+from .._failures import Status, Verdict
+from .._references.base import NO_TIMES
+from .._snapshots import Cloud, Grid, Snapshot
+from . import readouts
+from .legs import Leg
+from .times import locate
+
+MAX_PLAN = 2**29
+
+
+class Bridge(eqx.Module):
+    """A solved bridge: a law on paths, from which plans, densities, drifts and samples can be read.
+
+    Attributes:
+        status: how the solve ended, as the integer value of a `Status`.
+        error: the largest L1 distance between a snapshot and the plan's marginal, with an allowance
+            for rounding.
+        steps: the sweeps taken; with several pairs of snapshots, the most that one took.
+        cost: the expected action, plus ε · KL(law of the observed positions | product of the snapshots).
+        history: with `history=True`, each snapshot's error just before each step matched it. Its shape
+            is `(max_steps, snapshots)`, and it is NaN past `steps`.
+        snapshots: the snapshots that were solved for.
+
+    >>> start, end = sb.Cloud([0.0, 1.0, 2.0]), sb.Cloud([0.5, 1.2, 3.0], mass=[2, 3, 5])
+    >>> bridge = sb.solve([start, end], sb.Brownian(0.5))
+    >>> bool(bridge.converged), bridge.plan().shape
+    (True, (3, 3))
+    """
+
+    status: Int[Array, ""]
+    error: Scalar
+    steps: Int[Array, ""]
+    cost: Scalar
+    history: Float[Array, "steps snapshots"] = eqx.field(repr=False)
+    snapshots: tuple[Snapshot, ...] = eqx.field(repr=False)
+    legs: tuple[Leg, ...] = eqx.field(repr=False)
+    clock: Split = eqx.field(repr=False)
+    throw: bool = eqx.field(static=True, repr=False)
+
+    @property
+    def converged(self) -> Bool[Array, "..."]:
+        """Whether the input was valid and the error is within the tolerance."""
+        return self.status == Status.converged
+
+    @property
+    def times(self) -> Float[Array, "..."]:
+        """The snapshots' times."""
+        return self.clock.rounded
+
+    @property
+    def kl(self) -> Scalar:
+        """KL(bridge | reference started from the first snapshot).
+
+        It needs cell volumes, which a `Cloud` lacks, and for `Brownian` cells no wider than about √(εh).
+        """
+        return self._settle(*readouts.kl(self._single()))
+
+    def plan(self, i: int = 0, *, max_entries: int = MAX_PLAN) -> Float[Array, "n m"]:
+        """The joint probabilities of snapshots `i` and `i + 1`. Grids are flattened row by row.
+
+        A plan of more than `max_entries` entries is refused. `push` and `pull` never need it.
+        """
+        leg = self._leg(i)
+        rows, columns = leg.link.kernel.shape
+        if rows * columns > max_entries:
+            raise ValueError(
+                f"The plan would have {rows} × {columns} = {rows * columns:.3g} entries "
+                f"({rows * columns * self.cost.dtype.itemsize / 1e9:.3g} GB), more than max_entries = {max_entries}. "
+                "Use push, pull or sample, which do not form it, or raise the limit: plan(max_entries=...)."
+            )
+        return readouts.plan(leg)
+
+    def push(self, w: Any, i: int = 0) -> Float[Array, "..."]:
+        """`w @ plan(i)`, without forming the plan: where the mass weighted by `w` arrives.
+
+        `w` has the shape of snapshot `i`'s mass, and the result that of the next. Trailing axes carry over.
+        """
+        leg, start, end = self._leg(i), self.snapshots[:-1][i], self.snapshots[1:][i]
+        weights, extra = self._weights(w, start)
+        return readouts.push(leg, weights).reshape(*end.mass.shape, *extra)
+
+    def pull(self, w: Any, i: int = 0) -> Float[Array, "..."]:
+        """`plan(i) @ w`, without forming the plan. Divided by the mass, it is the mean of `w` on arrival.
+
+        `w` has the shape of snapshot `i + 1`'s mass, and the result that of snapshot `i`'s. Trailing axes
+        carry over.
+        """
+        leg, start, end = self._leg(i), self.snapshots[:-1][i], self.snapshots[1:][i]
+        weights, extra = self._weights(w, end)
+        return readouts.pull(leg, weights).reshape(*start.mass.shape, *extra)
+
+    def log_factors(self, i: int = 0) -> tuple[Float[Array, "..."], Float[Array, "..."]]:
+        """The logs of the Schrödinger factors φ̂ on snapshot `i` and φ on the next: plan = φ̂(x) K(x, y) φ(y).
+
+        K is the transition density for `Brownian`, and exp(-cost / ε) for `Gibbs`. A constant can move
+        between the factors; it is fixed so that log(φ / mass) has mean zero. Empty places give -inf.
+        """
+        forward, backward = readouts.log_factors(self._leg(i))
+        return forward.reshape(self.snapshots[:-1][i].mass.shape), backward.reshape(
+            self.snapshots[1:][i].mass.shape
+        )
+
+    def log_factors_at(self, t: Any, points: Any) -> tuple[Float[Array, " k"], Float[Array, " k"]]:
+        """log φ̂ and log φ at `points` of shape `(k, d)`, between snapshots. Their sum is the log density."""
+        return self._settle(*readouts.log_factors_at(self._single(), self._time(t), self._points(points)))
+
+    def marginal(self, t: Any, grid: Any = None) -> Float[Array, "..."]:
+        """The probability of each cell at time `t`. It sums to 1, less whatever is outside the grid.
+
+        Args:
+            t: any time from the first snapshot's to the last's.
+            grid: where the snapshots share none, a `Grid` (its mass is ignored) or a tuple of axes.
+        """
+        time = self._time(t)
+        if grid is not None:
+            return self._settle(*readouts.marginal(self._single(), time, self._grid(grid)))
+        if len({snapshot.mass.shape for snapshot in self.snapshots}) == 1:
+            return self._settle(*readouts.marginal_in_place(self._single(), time))
+        # The result's shape depends on the time, which must therefore be known.
+        place = locate(self._single().clock, time)
+        if isinstance(place.leg, jax.core.Tracer) or not place.at_snapshot:
+            raise ValueError(readouts.NO_GRID if self.legs[0].link.has_times else NO_TIMES)
+        snapshot = self.snapshots[int(place.nearest)]
+        return snapshot.probabilities().reshape(snapshot.mass.shape)
+
+    def density(self, t: Any, points: Any) -> Float[Array, " k"]:
+        """The probability density at `points` of shape `(k, d)`. At a `Grid`'s own time, its cells'."""
+        return self._settle(*readouts.density(self._single(), self._time(t), self._points(points)))
+
+    def drift(self, t: Any, points: Any) -> Float[Array, "k d"]:
+        """The forward drift ε∇log φ at `points` of shape `(k, d)`: dX = drift dt + √ε dW."""
+        return self._settle(*readouts.drift(self._single(), self._time(t), self._points(points), False))
+
+    def backward_drift(self, t: Any, points: Any) -> Float[Array, "k d"]:
+        """Nelson's backward drift -ε∇log φ̂: the mean velocity with which paths arrive at `points`.
+
+        To run time backward, step X ← X - backward_drift · dt + √(ε dt) · noise.
+        """
+        return self._settle(*readouts.drift(self._single(), self._time(t), self._points(points), True))
+
+    def sample(self, key: PRNGKeyArray, num: Any, times: Any = None) -> Array:
+        """Exact paths, of shape `(num, len(times), d)`. `times` defaults to the snapshots' own.
+
+        On a grid, paths pass through cell centres at the snapshots' times. Over labelled states the
+        result holds their indices, with shape `(num, len(times))`.
+
+        Derivatives follow each path with its ends' indices held fixed. They leave out how the plan
+        itself changes, so take the gradient of an expectation through `push`, `pull` or `marginal`.
+        """
+        if operator.index(num) < 1:
+            raise ValueError(f"num must be at least 1, not {num}.")
+        moments = self.clock if times is None else split(as_float(times, "times"), self.cost.dtype)
+        if moments.rounded.ndim != 1:
+            raise ValueError(f"times must be a vector, but has shape {moments.rounded.shape}.")
+        return self._settle(*readouts.sample(self._single(), key, operator.index(num), moments))
+
+    def _single(self) -> "Bridge":
+        if self.status.ndim:
+            raise ValueError("This is a batch of bridges. Call its methods inside jax.vmap.")
+        return self
+
+    def _leg(self, i: int) -> Leg:
+        if not -len(self.legs) <= operator.index(i) < len(self.legs):
+            raise IndexError(
+                f"i = {i} is out of range: there are {len(self.legs)} pairs of successive snapshots."
+            )
+        return self._single().legs[i]
+
+    def _time(self, t: Any) -> Split:
+        t = as_float(t, "t")
+        if t.shape != ():
+            raise ValueError(f"t must be a scalar, but has shape {t.shape}. For several times use jax.vmap.")
+        return split(t, self.cost.dtype)
+
+    def _in_space(self, place: Tree, dimension: int, name: str) -> Tree:
+        if not self.legs[0].link.has_times:
+            raise ValueError(NO_TIMES)
+        if dimension != self.snapshots[0].dimension:
+            raise ValueError(
+                f"{name} has dimension {dimension}, but the snapshots have {self.snapshots[0].dimension}."
+            )
+        return jax.tree.map(lambda leaf: leaf.astype(self.cost.dtype), place)
+
+    def _points(self, points: Any) -> Cloud:
+        cloud = Cloud(points)
+        return self._in_space(cloud, cloud.dimension, "points")
+
+    def _grid(self, grid: Any) -> Grid:
+        if not isinstance(grid, Grid):
+            axes = grid if isinstance(grid, tuple | list) and np.ndim(grid[0]) else (grid,)
+            grid = Grid(np.ones([len(axis) for axis in axes], self.cost.dtype), *axes)
+        return self._in_space(grid, grid.dimension, "grid")
+
+    def _weights(self, w: Any, snapshot: Snapshot) -> tuple[Float[Array, "n k"], tuple[int, ...]]:
+        weights, shape = jnp.asarray(as_float(w, "w"), self.cost.dtype), snapshot.mass.shape
+        if weights.shape[: len(shape)] != shape:
+            raise ValueError(f"w has shape {weights.shape}, but that snapshot's mass has shape {shape}.")
+        return weights.reshape(snapshot.mass.size, -1), weights.shape[len(shape) :]
+
+    def _settle(self, value: Tree, verdict: Verdict) -> Tree:
+        """Raise on a fault, or with `throw=False` blank the value: NaN, or -1 for an index."""
+        if self.throw:
+            return verdict.enforce(value)
+        blank = lambda leaf: jnp.where(verdict.failed, jnp.nan if eqx.is_inexact_array(leaf) else -1, leaf)  # noqa: E731
+        return jax.tree.map(blank, value)

@@ -1,0 +1,194 @@
+"""The compiled bodies of `Bridge`'s methods. Each returns its value and a verdict on it."""
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from .._arrays import LOG_ZERO, Scalar, Split, choose, dot, inverse_cdf, log_mass, map_tiles
+from .._failures import Fault, Status, Verdict
+from .._kernels.base import Vector
+from .._kernels.dense import plan_matrix
+from .._references.base import NO_TIMES, Moment
+from .._snapshots import Cloud, Grid
+from .legs import Leg, apply_to_one
+from .times import Place, locate, outside_fault
+
+if TYPE_CHECKING:
+    from .bridge import Bridge
+else:
+    Bridge = Any
+
+NO_GRID = "The snapshots share no grid, so between them marginal needs one: marginal(t, grid=sb.Grid(...))."
+
+
+@jax.jit
+def plan(leg: Leg) -> Float[Array, "n m"]:
+    return plan_matrix(leg.link.kernel.log_matrix(), *leg.ends)
+
+
+@jax.jit
+def push(leg: Leg, weights: Float[Array, "n k"]) -> Float[Array, "m k"]:
+    return leg.ends.b[:, None] * jax.vmap(leg.link.kernel.tilt(*leg.ends).columns, 1, 1)(weights)
+
+
+@jax.jit
+def pull(leg: Leg, weights: Float[Array, "m k"]) -> Float[Array, "n k"]:
+    return leg.ends.a[:, None] * jax.vmap(leg.link.kernel.tilt(*leg.ends).rows, 1, 1)(weights)
+
+
+def _gauge(leg: Leg) -> Scalar:
+    """The constant that gives the backward factor's potential a mean of zero at the end."""
+    return dot(leg.ends.b, leg.ends.g + leg.link.offsets[1] / leg.link.epsilon)
+
+
+@jax.jit
+def log_factors(leg: Leg) -> tuple[Vector, Vector]:
+    link, (f, g, a, b) = leg
+    start = f + link.offsets[0] / link.epsilon + link.log_normaliser() + _gauge(leg)
+    end = g + link.offsets[1] / link.epsilon - _gauge(leg)
+    return jnp.where(a > 0, start + log_mass(a), -jnp.inf), jnp.where(b > 0, end + log_mass(b), -jnp.inf)
+
+
+@jax.jit
+def kl(bridge: Bridge) -> tuple[Scalar, Verdict]:
+    total, faults = bridge.cost / bridge.legs[0].link.epsilon, []
+    for (link, (_, _, a, b)), end in zip(bridge.legs, bridge.snapshots[1:], strict=True):
+        log_volumes = end.log_volumes()
+        log_totals, found = link.log_totals(end)
+        total += (a * log_totals).sum() + dot(b, jnp.where(b > 0, log_mass(b) - log_volumes, 0))
+        message = "kl needs cell volumes, and a grid with an axis of one cell has none."
+        faults += [Fault(jnp.isinf(log_volumes).any(), Status.resolution, message), *found]
+    return total, Verdict.of(faults)
+
+
+def _point_faults(place: Place, points: Cloud) -> list[Fault]:
+    finite = jnp.isfinite(points.points).all()
+    return [outside_fault(place), Fault(~finite, Status.invalid_points, "points holds NaN or inf.")]
+
+
+def _inside(place: Place, at_limit: Array) -> Moment:
+    """The place's moment, or a harmless one if that is at a limit where the result is not used."""
+    return choose(at_limit, jax.tree.map(lambda part: jnp.full_like(part, 0.5), place.moment), place.moment)
+
+
+@jax.jit
+def density(bridge: Bridge, t: Split, points: Cloud) -> tuple[Float[Array, " k"], Verdict]:
+    place = locate(bridge.clock, t)
+    moment = _inside(place, place.at_snapshot)
+    between = apply_to_one(
+        lambda leg: jnp.exp(leg.link.log_density(leg.ends, moment, points)), bridge.legs, place.leg
+    )
+    observed = apply_to_one(lambda snapshot: snapshot.density(points), bridge.snapshots, place.nearest)
+    message = "A Cloud has no density: t must lie strictly between the snapshots' times."
+    singular = Fault(place.at_snapshot & jnp.isnan(observed).any(), Status.invalid_times, message)
+    return jnp.where(place.at_snapshot, observed, between), Verdict.of(
+        [*_point_faults(place, points), singular]
+    )
+
+
+@eqx.filter_jit
+def drift(bridge: Bridge, t: Split, points: Cloud, backward: bool) -> tuple[Float[Array, "k d"], Verdict]:
+    place = locate(bridge.clock, t, backward)
+    singular = (place.moment.passed if backward else place.moment.remaining) == 0
+    moment = _inside(place, singular)
+    value = apply_to_one(
+        lambda leg: leg.link.drift(leg.ends, moment, points, backward), bridge.legs, place.leg
+    )
+    message = (
+        f"This drift is singular at the {'first' if backward else 'last'} snapshot: t must not be its time."
+    )
+    return value, Verdict.of([*_point_faults(place, points), Fault(singular, Status.invalid_times, message)])
+
+
+@jax.jit
+def log_factors_at(bridge: Bridge, t: Split, points: Cloud) -> tuple[tuple[Vector, Vector], Verdict]:
+    place = locate(bridge.clock, t)
+    moment = _inside(place, place.at_snapshot)
+
+    def both(leg: Leg) -> tuple[Vector, Vector]:
+        forward, backward = (leg.link.log_factor(leg.ends, moment, points, way) for way in (True, False))
+        return forward + _gauge(leg), backward - _gauge(leg)
+
+    message = "t must lie strictly between the snapshots' times. At a snapshot, use log_factors(i)."
+    faults = [*_point_faults(place, points), Fault(place.at_snapshot, Status.invalid_times, message)]
+    return apply_to_one(both, bridge.legs, place.leg), Verdict.of(faults)
+
+
+@jax.jit
+def marginal(bridge: Bridge, t: Split, grid: Grid) -> tuple[Float[Array, "..."], Verdict]:
+    place, (grid, faults) = locate(bridge.clock, t), grid.checked_positions("grid")
+
+    def on_leg(leg: Leg) -> tuple[Array, Verdict]:
+        value, found = leg.link.marginal(leg.ends, place.moment, grid)
+        return value, Verdict.of([outside_fault(place), *faults, *found])
+
+    return apply_to_one(on_leg, bridge.legs, place.leg)
+
+
+@jax.jit
+def marginal_in_place(bridge: Bridge, t: Split) -> tuple[Float[Array, "..."], Verdict]:
+    """The marginal on the support of snapshots that all have one shape."""
+    place, first = locate(bridge.clock, t), bridge.snapshots[0]
+    masses = jnp.stack([bridge.legs[0].ends.a, *(leg.ends.b for leg in bridge.legs)])
+    observed = masses[place.nearest].reshape(first.mass.shape)
+    if not (bridge.legs[0].link.has_times and all(isinstance(each, Grid) for each in bridge.snapshots)):
+        message = NO_GRID if bridge.legs[0].link.has_times else NO_TIMES
+        return observed, Verdict.of(
+            [outside_fault(place), Fault(~place.at_snapshot, Status.invalid_times, message)]
+        )
+    between, verdict = marginal(bridge, t, first)
+    shared = jnp.stack([first.matches(other) for other in bridge.snapshots[1:]]).all()
+    verdict = verdict.then([Fault(~shared & ~place.at_snapshot, Status.invalid_points, NO_GRID)])
+    return jnp.where(place.at_snapshot, observed, between), verdict
+
+
+@eqx.filter_jit
+def sample(bridge: Bridge, key: PRNGKeyArray, num: int, times: Split) -> tuple[Array, Verdict]:
+    keys = jax.random.split(key, len(bridge.legs) + 2)
+    legs = lax.stop_gradient(bridge.legs)
+    first = log_mass(legs[0].ends.a)
+    indices = [_draw_first(keys[0], first, num)]
+    for key, (link, ends) in zip(keys[2:], legs, strict=True):
+        indices.append(link.kernel.draw(key, indices[-1], ends.g + log_mass(ends.b)))
+
+    place = jax.vmap(locate, (None, 0))(bridge.clock, times)
+    faults = [outside_fault(place, "times")]
+    link = bridge.legs[0].link
+    if not link.has_times:
+        faults.append(Fault(~place.at_snapshot.all(), Status.invalid_times, NO_TIMES))
+    if not all(snapshot.dimension for snapshot in bridge.snapshots):
+        return jnp.stack(indices, axis=1)[:, place.nearest], Verdict.of(faults)
+    knots = jnp.stack(
+        [each.sites().points()[at] for each, at in zip(bridge.snapshots, indices, strict=True)], axis=1
+    )
+    if not link.has_times:
+        return knots[:, place.nearest], Verdict.of(faults)
+
+    def interpolate(values: Array) -> Array:
+        passed, remaining = (part[None, :, None] for part in place.moment)
+        return remaining * values[:, place.leg] + passed * values[:, place.leg + 1]
+
+    # A free path, less the line through its own ends, is a path pinned to zero at both.
+    elapsed = bridge.clock.minus(bridge.clock.at(0))
+    shape = num, knots.shape[2]
+    at_knots, at_times = link.excursions(keys[1], shape, elapsed, interpolate(elapsed[None, :, None]).ravel())
+    noise = jnp.where(place.at_snapshot[None, :, None], 0, at_times - interpolate(at_knots))
+    return interpolate(knots) + noise, Verdict.of(faults)
+
+
+def _draw_first(key: PRNGKeyArray, log_weight: Vector, num: int) -> Array:
+    """Draw in two stages: a single float32 number cannot pick among millions of cells evenly."""
+    side = math.isqrt(len(log_weight) - 1) + 1
+    table = jnp.pad(log_weight, (0, side**2 - len(log_weight)), constant_values=LOG_ZERO).reshape(side, side)
+    totals = jax.nn.logsumexp(table, axis=1)
+
+    def draw(uniform: Array) -> Array:
+        rows = inverse_cdf(jnp.broadcast_to(totals, (len(uniform), side)), uniform[:, 0])
+        return rows * side + inverse_cdf(table[rows], uniform[:, 1])
+
+    return map_tiles(draw, jax.random.uniform(key, (num, 2), log_weight.dtype), side)

@@ -1,0 +1,92 @@
+"""Statuses, and how a failure found inside compiled code becomes an exception."""
+
+import enum
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Int
+
+from ._arrays import Flag, Tree
+
+
+class Status(enum.IntEnum):
+    """How a solve ended. `bridge.status` holds one of these as an integer array.
+
+    >>> sb.Status(0)
+    <Status.converged: 0>
+    """
+
+    converged = 0
+    max_steps = 1
+    precision = 2
+    infeasible = 3
+    resolution = 4
+    invalid_mass = 5
+    invalid_points = 6
+    invalid_reference = 7
+    invalid_times = 8
+    invalid_option = 9
+
+
+class BridgeError(RuntimeError):
+    """Valid input whose answer could not be computed. Invalid input raises `ValueError`.
+
+    Under `jit` or `vmap` both reach you as JAX's own runtime error, with the same message.
+
+    >>> sb.solve([[0.6, 0.4], [0.3, 0.7]], sb.Gibbs([[0, np.inf], [1, 0]]))  # doctest: +ELLIPSIS
+    Traceback (most recent call last):
+    sbridge_jax._failures.BridgeError: The problem is infeasible...
+    """
+
+
+class Fault(NamedTuple):
+    """One thing that may have gone wrong."""
+
+    found: Flag
+    status: Status
+    message: str
+
+
+class Verdict(eqx.Module):
+    """The first fault found in a list, if any."""
+
+    index: Int[Array, ""]
+    outcomes: tuple[tuple[Status, str], ...] = eqx.field(static=True)
+
+    @staticmethod
+    def of(faults: Sequence[Fault]) -> "Verdict":
+        return Verdict(jnp.int32(0), ((Status.converged, ""),)).then(faults)
+
+    def then(self, faults: Sequence[Fault]) -> "Verdict":
+        """This verdict, or if it is clean the first of `faults` that was found."""
+        found = jnp.stack([jnp.array(False), *(fault.found for fault in faults)])
+        later = jnp.where(found.any(), jnp.argmax(found).astype(jnp.int32) + (len(self.outcomes) - 1), 0)
+        outcomes = (*self.outcomes, *((fault.status, fault.message) for fault in faults))
+        return Verdict(jnp.where(self.failed, self.index, later), outcomes)
+
+    @staticmethod
+    def first_of(verdicts: Sequence["Verdict"]) -> "Verdict":
+        """The first failure among verdicts on the same list of faults."""
+        indices = jnp.stack([verdict.index for verdict in verdicts])
+        return Verdict(indices[jnp.argmax(indices > 0)], verdicts[0].outcomes)
+
+    @property
+    def failed(self) -> Flag:
+        return self.index > 0
+
+    @property
+    def status(self) -> Int[Array, ""]:
+        return jnp.array([status for status, _ in self.outcomes], jnp.int32)[self.index]
+
+    def enforce(self, value: Tree) -> Tree:
+        """Raise if a fault was found. Under tracing the check runs only if the result is used."""
+        if isinstance(self.index, jax.core.Tracer):
+            messages = [message for _, message in self.outcomes]
+            return eqx.branched_error_if(value, self.failed, self.index, messages)
+        status, message = self.outcomes[int(self.index)]
+        if status != Status.converged:
+            raise (ValueError if status >= Status.invalid_mass else BridgeError)(message)
+        return value

@@ -1,0 +1,117 @@
+"""What a kernel provides, with the defaults that follow from its log-domain apply."""
+
+import abc
+from collections.abc import Callable
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from .._arrays import Flag, Scalar, headroom
+
+Vector = Float[Array, " _"]
+
+
+class Summary(NamedTuple):
+    """Statistics of log K over independent draws from two masses, leaving out forbidden pairs."""
+
+    mean: Scalar
+    variance: Scalar  # of what remains after row and column means are removed
+    largest: Scalar  # a bound on |log K|
+    forbids: Flag
+    blur: Scalar  # how much rounding has changed log K, in units of machine epsilon
+
+
+class Absorbed(NamedTuple):
+    """The kernel exp(row_i) K_ij exp(column_j) between two masses, ready for many cheap applies.
+
+    `log_pull` maps a potential on the columns to the log of its mass-weighted sum along each row, and
+    says whether that was within range. `log_push` goes the other way.
+    """
+
+    row: Vector
+    column: Vector
+    log_pull: Callable[[Vector], tuple[Vector, Flag]]
+    log_push: Callable[[Vector], Vector]
+    stranded: Flag  # some row with mass reaches no column with mass
+
+
+class Tilted(NamedTuple):
+    """The plan a_i b_j Q_ij, with Q_ij = exp(f_i + g_j) K_ij, as two linear maps.
+
+    `rows(w)` is Q @ (b w) and `columns(w)` is (a w) @ Q. At a solution they are conditional means.
+    Both are differentiable, one-sidedly where a mass is zero.
+    """
+
+    rows: Callable[[Vector], Vector]
+    columns: Callable[[Vector], Vector]
+
+
+class Kernel(eqx.Module):
+    """A non-negative matrix K, which need never be formed."""
+
+    @property
+    @abc.abstractmethod
+    def shape(self) -> tuple[int, int]: ...
+
+    @abc.abstractmethod
+    def log_matrix(self) -> Float[Array, "n m"]: ...
+
+    @abc.abstractmethod
+    def log_apply(self, potential: Float[Array, " m"], mass: Float[Array, " m"]) -> Float[Array, " n"]:
+        """log Σ_j K_ij mass_j exp(potential_j), exact, and differentiable also where mass is zero."""
+
+    @abc.abstractmethod
+    def transpose(self) -> "Kernel": ...
+
+    @abc.abstractmethod
+    def heated(self, heat: Scalar) -> "Kernel":
+        """The kernel whose logarithm is this one's divided by `heat`."""
+
+    @abc.abstractmethod
+    def summary(self, a: Float[Array, " n"], b: Float[Array, " m"]) -> Summary: ...
+
+    @abc.abstractmethod
+    def absorb(self, g: Float[Array, " m"], a: Float[Array, " n"], b: Float[Array, " m"]) -> Absorbed:
+        """Prepare for sweeps whose column potential stays near `g`."""
+
+    @abc.abstractmethod
+    def draw(
+        self, key: PRNGKeyArray, rows: Int[Array, " num"], log_weight: Float[Array, " m"]
+    ) -> Int[Array, " num"]:
+        """For each row i, draw a column with probability proportional to K_ij exp(log_weight_j)."""
+
+    def shared(self) -> "Kernel":
+        """The form to iterate on when many problems use this kernel at once."""
+        return self
+
+    @property
+    def covers_any_range(self) -> bool:
+        """Whether `absorb` is exact at the potential it is given, however large."""
+        return True
+
+    def tilt(self, f: Vector, g: Vector, a: Vector, b: Vector) -> Tilted:
+        """The plan at potentials `f` and `g`, as linear maps."""
+        return Tilted(_conditional(self, f, g, a, b), _conditional(self.transpose(), g, f, b, a))
+
+
+def _conditional(kernel: Kernel, f: Vector, g: Vector, a: Vector, b: Vector) -> Callable[[Vector], Vector]:
+    log_sum, mean = jax.linearize(lambda potential: kernel.log_apply(potential, b), g)
+    # The potential of a far massless row is large, and its rounding must not overflow.
+    total = jnp.exp(jnp.minimum(f + log_sum, jnp.where(a > 0, 2 * headroom(f.dtype), 1)))
+    return lambda weights: total * mean(weights)
+
+
+def unabsorbed(
+    pull: Callable[[Vector, Vector], Vector], push: Callable[[Vector, Vector], Vector], a: Vector, b: Vector
+) -> Absorbed:
+    """`Absorbed` for a kernel whose log-domain applies are all it has."""
+    return Absorbed(
+        jnp.zeros_like(a),
+        jnp.zeros_like(b),
+        lambda g: (pull(g, b), jnp.array(True)),
+        lambda f: push(f, a),
+        jnp.array(False),
+    )

@@ -1,0 +1,142 @@
+"""Kernels held as matrices, on which a sweep is two matrix-vector products."""
+
+import math
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from .._arrays import LOG_ZERO, Flag, Scalar, dot, headroom, inverse_cdf, log_mass, map_tiles, unit_mass
+from .._batching import pooled
+from .base import Absorbed, Kernel, Summary, Tilted, Vector
+
+LogMatrix = Float[Array, "n m"]
+
+
+class Dense(Kernel):
+    """A kernel given by its logarithm, in which -inf forbids a pair.
+
+    A `plain` one absorbs nothing that depends on the problem, so a whole batch is one matrix product.
+    """
+
+    log_kernel: LogMatrix
+    plain: bool = eqx.field(static=True, default=False)
+
+    @property
+    def covers_any_range(self) -> bool:
+        return not self.plain
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.log_kernel.shape[-2], self.log_kernel.shape[-1]
+
+    def log_matrix(self) -> LogMatrix:
+        return self.log_kernel
+
+    def log_apply(self, potential: Float[Array, " m"], mass: Float[Array, " m"]) -> Float[Array, " n"]:
+        unit = unit_mass(mass)
+        logits = self.log_kernel + (potential + jnp.log(unit))[None]
+        top = _finite_or_zero(lax.stop_gradient(jnp.where(mass[None] > 0, logits, -jnp.inf)).max(axis=1))
+        # Only massless columns can exceed `top`. They add nothing, but have a derivative.
+        terms = jnp.exp(jnp.minimum(logits - top[:, None], headroom(logits.dtype)))
+        return top + jnp.log(jnp.maximum(dot(terms, mass / unit), jnp.finfo(top.dtype).eps))
+
+    def transpose(self) -> "Dense":
+        return Dense(self.log_kernel.T, self.plain)
+
+    def heated(self, heat: Scalar) -> "Dense":
+        return Dense(self.log_kernel * (1 / heat), self.plain)
+
+    def summary(self, a: Float[Array, " n"], b: Float[Array, " m"]) -> Summary:
+        allowed = self.log_kernel > LOG_ZERO
+        values = jnp.where(allowed, self.log_kernel, 0)
+        rows, columns = dot(values, b), dot(a, values)
+        mean = dot(a, rows)
+        variance = dot(a, dot(values**2, b)) - dot(a, rows**2) - dot(b, columns**2) + mean**2
+        ever_a, ever_b = pooled(*lax.stop_gradient(((a, b), values)))
+        occupied = (ever_a[:, None] > 0) & (ever_b[None] > 0)
+        largest = lax.stop_gradient(jnp.where(occupied, jnp.abs(values), 0)).max()
+        return Summary(mean, variance, largest, (occupied & ~allowed).any(), jnp.zeros_like(mean))
+
+    def absorb(self, g: Float[Array, " m"], a: Float[Array, " n"], b: Float[Array, " m"]) -> Absorbed:
+        if self.plain:
+            return _absorb(self.log_kernel, jnp.zeros(b.shape, b.dtype), jnp.ones(a.shape, bool), a, b)
+        return _absorb(self.log_kernel, jnp.where(b > 0, g + log_mass(b), -jnp.inf), a > 0, a, b)
+
+    def draw(
+        self, key: PRNGKeyArray, rows: Int[Array, " num"], log_weight: Float[Array, " m"]
+    ) -> Int[Array, " num"]:
+        uniform = jax.random.uniform(key, rows.shape, log_weight.dtype)
+        return map_tiles(
+            lambda tile: inverse_cdf(self.log_kernel[tile[0]] + log_weight[None], tile[1]),
+            (rows, uniform),
+            len(log_weight),
+        )
+
+    def shared(self) -> Kernel:
+        return Dense(self.log_kernel, plain=True)
+
+    def tilt(self, f: Vector, g: Vector, a: Vector, b: Vector) -> Tilted:
+        matrix, left, right = _balanced(self.log_kernel, f, g, a, b)
+        return Tilted(
+            lambda weights: dot(matrix, weights * (b / right)) / left,
+            lambda weights: dot(weights * (a / left), matrix) / right,
+        )
+
+
+def _absorb(log_kernel: LogMatrix, log_weight: Vector, counted: Array, a: Vector, b: Vector) -> Absorbed:
+    """Scale the kernel so that each column, and each `counted` row, has 1 as its largest entry.
+
+    A row's largest entry is its largest term under `log_weight`, so near those weights no sum loses
+    a term that matters to underflow.
+    """
+    row_top = (log_kernel + log_weight[None]).max(axis=1)
+    row = -_finite_or_zero(row_top)
+    column = -_finite_or_zero((log_kernel + jnp.where(counted, row, -jnp.inf)[:, None]).max(axis=0))
+    matrix = jnp.exp(jnp.minimum(log_kernel + (row[:, None] + column[None]), 1))
+    tiny = jnp.finfo(matrix.dtype).tiny
+
+    def log_pull(g: Vector) -> tuple[Vector, Flag]:
+        top, scaling = _scaling(g, b)
+        sums = dot(matrix, scaling)
+        in_range = ((sums >= math.exp(-1.7 * headroom(sums.dtype))) | (a == 0)).all()
+        return top + jnp.log(jnp.maximum(sums, tiny)), in_range
+
+    def log_push(f: Vector) -> Vector:
+        top, scaling = _scaling(f, a)
+        return top + jnp.log(jnp.maximum(dot(scaling, matrix), tiny))
+
+    return Absorbed(row, column, log_pull, log_push, ((row_top == -jnp.inf) & (a > 0)).any())
+
+
+def plan_matrix(log_kernel: LogMatrix, f: Vector, g: Vector, a: Vector, b: Vector) -> LogMatrix:
+    """The plan a_i b_j exp(f_i + g_j) K_ij."""
+    matrix, left, right = _balanced(log_kernel, f, g, a, b)
+    return matrix * (a / left)[:, None] * (b / right)[None]
+
+
+def _balanced(
+    log_kernel: LogMatrix, f: Vector, g: Vector, a: Vector, b: Vector
+) -> tuple[LogMatrix, Vector, Vector]:
+    """Q_ij = exp(f_i + g_j) K_ij scaled by the roots of the masses, and those roots.
+
+    Q overflows and the plan underflows where both masses are tiny; their geometric mean does neither.
+    """
+    left, right = jnp.sqrt(unit_mass(a)), jnp.sqrt(unit_mass(b))
+    log_a, log_b = lax.stop_gradient((log_mass(a)[:, None], log_mass(b)[None]))
+    # A conditional probability is at most 1. Rounding breaks that for far massless points.
+    bound = jnp.minimum(1 - jnp.maximum(log_a, log_b), headroom(f.dtype) / 2)
+    bound = jnp.where(jnp.minimum(log_a, log_b) > LOG_ZERO, jnp.inf, bound)
+    log_density = jnp.minimum(log_kernel + (f[:, None] + g[None]), bound)
+    return jnp.exp(log_density + (jnp.log(left)[:, None] + jnp.log(right)[None])), left, right
+
+
+def _scaling(potential: Vector, mass: Vector) -> tuple[Scalar, Vector]:
+    top = (potential + log_mass(mass)).max()
+    return top, jnp.where(mass > 0, mass * jnp.exp(potential - top), 0)
+
+
+def _finite_or_zero(values: Vector) -> Vector:
+    return jnp.where(jnp.isfinite(values), values, 0)

@@ -1,0 +1,201 @@
+"""The kernel exp(-|x - y|²/2): between points, and axis by axis between lattices."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from .._arrays import LOG_ZERO, Scalar, dot, headroom, inverse_cdf, log_mass, map_tiles
+from .._batching import batch_max
+from .._sites import Lattice, Sites
+from .base import Absorbed, Kernel, Summary, Tilted, Vector, unabsorbed
+from .dense import Dense
+from .passes import gaussian_pass
+
+# The most entries of a kernel that is held in memory. Larger ones are streamed in tiles.
+MAX_DENSE = 2**28
+
+
+def gaussian(x: Sites, y: Sites) -> "Pointwise | Separable":
+    """The fastest form of the kernel between two sets of sites."""
+    if isinstance(x, Lattice) and isinstance(y, Lattice) and len(x.axes) > 1:
+        return Separable(x, y)
+    return Pointwise(x, y)
+
+
+class Pointwise(Kernel):
+    """The Gaussian kernel computed entry by entry."""
+
+    x: Sites
+    y: Sites
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.x.size, self.y.size
+
+    @property
+    def _fits(self) -> bool:
+        return self.x.size * self.y.size <= MAX_DENSE
+
+    def log_matrix(self) -> Float[Array, "n m"]:
+        return log_gaussian(self.x.points(), self.y.points())
+
+    def log_apply(self, potential: Float[Array, " m"], mass: Float[Array, " m"]) -> Float[Array, " n"]:
+        y = self.y.points()
+        return map_tiles(
+            lambda x: Dense(log_gaussian(x, y)).log_apply(potential, mass), self.x.points(), len(y)
+        )
+
+    def transpose(self) -> "Pointwise":
+        return Pointwise(self.y, self.x)
+
+    def heated(self, heat: Scalar) -> "Pointwise":
+        return jax.tree.map(lambda coordinates: coordinates / jnp.sqrt(heat), self)
+
+    def summary(self, a: Float[Array, " n"], b: Float[Array, " m"]) -> Summary:
+        return _summary(self.x.points(), self.y.points(), a, b)
+
+    def absorb(self, g: Float[Array, " m"], a: Float[Array, " n"], b: Float[Array, " m"]) -> Absorbed:
+        if self._fits:
+            return Dense(self.log_matrix()).absorb(g, a, b)
+        return unabsorbed(self.log_apply, self.transpose().log_apply, a, b)
+
+    def draw(
+        self, key: PRNGKeyArray, rows: Int[Array, " num"], log_weight: Float[Array, " m"]
+    ) -> Int[Array, " num"]:
+        x, y = self.x.points(), self.y.points()
+        uniform = jax.random.uniform(key, rows.shape, x.dtype)
+        return map_tiles(
+            lambda tile: inverse_cdf(log_gaussian(x[tile[0]], y) + log_weight[None], tile[1]),
+            (rows, uniform),
+            len(y),
+        )
+
+    def shared(self) -> Kernel:
+        if isinstance(self.x, Lattice) and isinstance(self.y, Lattice):
+            return Separable(self.x, self.y)
+        return Dense(self.log_matrix(), plain=True) if self._fits else self
+
+    def tilt(self, f: Vector, g: Vector, a: Vector, b: Vector) -> Tilted:
+        return Dense(self.log_matrix()).tilt(f, g, a, b) if self._fits else super().tilt(f, g, a, b)
+
+
+class Separable(Kernel):
+    """The Gaussian kernel between lattices, as one pass per axis."""
+
+    x: Lattice
+    y: Lattice
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.x.size, self.y.size
+
+    def log_matrix(self) -> Float[Array, "n m"]:
+        return log_gaussian(self.x.points(), self.y.points())
+
+    def _stages(self, log_weight: Float[Array, " m"]) -> list[Float[Array, "..."]]:
+        """The log weights on the columns' lattice, and after the pass along each axis in turn."""
+        stages = [log_weight.reshape(self.y.shape)]
+        for k, (x, y) in enumerate(zip(self.x.axes, self.y.axes, strict=True)):
+            front = jnp.moveaxis(stages[-1], k, 0)
+            passed = gaussian_pass(front.reshape(len(y), -1), x, y)
+            stages.append(jnp.moveaxis(passed.reshape(len(x), *front.shape[1:]), 0, k))
+        return stages
+
+    def _log_sum(self, potential: Float[Array, " m"], mass: Float[Array, " m"]) -> Float[Array, " n"]:
+        return self._stages(potential + log_mass(mass))[-1].ravel()
+
+    def log_apply(self, potential: Float[Array, " m"], mass: Float[Array, " m"]) -> Float[Array, " n"]:
+        occupied = self._log_sum(potential, mass)
+        return occupied + _from_empty_cells(self, potential, mass, occupied)
+
+    def transpose(self) -> "Separable":
+        return Separable(self.y, self.x)
+
+    def heated(self, heat: Scalar) -> "Separable":
+        return jax.tree.map(lambda coordinates: coordinates / jnp.sqrt(heat), self)
+
+    def summary(self, a: Float[Array, " n"], b: Float[Array, " m"]) -> Summary:
+        return _summary(self.x.points(), self.y.points(), a, b)
+
+    def absorb(self, g: Float[Array, " m"], a: Float[Array, " n"], b: Float[Array, " m"]) -> Absorbed:
+        return unabsorbed(self._log_sum, self.transpose()._log_sum, a, b)
+
+    def draw(
+        self, key: PRNGKeyArray, rows: Int[Array, " num"], log_weight: Float[Array, " m"]
+    ) -> Int[Array, " num"]:
+        stages = self._stages(log_weight)
+
+        def draw_tile(tile: tuple[Array, Array]) -> Array:
+            # Undo the passes, last first: each turns one coordinate of a row into that of a column.
+            index = list(jnp.unravel_index(tile[0], self.x.shape))
+            for k in reversed(range(len(index))):
+                line = jnp.moveaxis(stages[k], k, -1)[(*index[:k], *index[k + 1 :])]
+                gaps = self.x.axes[k][index[k]][:, None] - self.y.axes[k][None]
+                index[k] = inverse_cdf(jnp.atleast_2d(line) - gaps**2 / 2, tile[1][:, k])
+            return jnp.ravel_multi_index(tuple(index), self.y.shape, mode="clip")
+
+        uniform = jax.random.uniform(key, (len(rows), len(self.x.axes)), log_weight.dtype)
+        return map_tiles(draw_tile, (rows, uniform), max(self.y.shape))
+
+
+def _empty_cell_term(kernel: Separable, potential: Vector, mass: Vector, occupied: Vector) -> Vector:
+    """What empty cells add to a log sum: zero, but with the derivative that log(mass) cannot give."""
+    empty = mass == 0
+    log_sum, mean = jax.jvp(
+        lambda values: kernel._stages(values)[-1].ravel(),
+        (jnp.where(empty, potential, LOG_ZERO),),
+        (jnp.where(empty, mass, 0),),
+    )
+    return jnp.log1p(jnp.exp(jnp.minimum(log_sum - occupied, headroom(mass.dtype))) * mean)
+
+
+@eqx.filter_custom_jvp
+def _from_empty_cells(kernel: Separable, potential: Vector, mass: Vector, occupied: Vector) -> Vector:
+    return jnp.zeros_like(occupied)
+
+
+@_from_empty_cells.def_jvp
+def _differentiate_empty_cells(primals: tuple, tangents: tuple) -> tuple[Vector, Vector]:
+    return eqx.filter_jvp(_empty_cell_term, primals, tangents)
+
+
+@jax.custom_jvp
+def log_gaussian(x: Float[Array, "n d"], y: Float[Array, "m d"]) -> Float[Array, "n m"]:
+    """-|x_i - y_j|²/2."""
+    if x.shape[1] <= 4:
+        return -sum((x[:, k, None] - y[None, :, k]) ** 2 for k in range(x.shape[1])) / 2
+    x_squares, y_squares = (x**2).sum(axis=1), (y**2).sum(axis=1)
+    # Expanding the square gives a matrix product, but cancellation costs digits.
+    cancels = jnp.maximum(x_squares.max(), y_squares.max()) > float(jnp.finfo(x.dtype).eps) ** -0.5
+    return lax.cond(
+        batch_max(cancels),
+        lambda: -map_tiles(lambda tile: ((tile[:, None] - y[None]) ** 2).sum(axis=2), x, y.size) / 2,
+        lambda: dot(_widen(x, -x_squares / 2, 1), _widen(y, 1, -y_squares / 2).T),
+    )
+
+
+@log_gaussian.defjvp
+def _differentiate_gaussian(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    # Matrix products, so that no derivative holds an (n, m, d) array.
+    (x, y), (dx, dy) = primals, tangents
+    cross = dot(dx, y.T) + dot(x, dy.T)
+    return log_gaussian(x, y), cross - (x * dx).sum(axis=1)[:, None] - (y * dy).sum(axis=1)[None]
+
+
+def _widen(points: Float[Array, "n d"], *columns: Array | int) -> Float[Array, "n _"]:
+    return jnp.column_stack([points, *(jnp.full(len(points), c, points.dtype) for c in columns)])
+
+
+def _summary(x: Float[Array, "n d"], y: Float[Array, "m d"], a: Vector, b: Vector) -> Summary:
+    def moments(points: Array, mass: Vector) -> tuple[Array, Array, Scalar]:
+        mean = dot(mass, points)
+        centred = points - mean[None]
+        farthest = jnp.where(mass > 0, (points**2).sum(axis=1), 0).max()
+        return mean, dot(centred.T * mass[None], centred), farthest
+
+    (x_mean, x_cov, x_far), (y_mean, y_cov, y_far) = moments(x, a), moments(y, b)
+    mean = -(((x_mean - y_mean) ** 2).sum() + jnp.trace(x_cov + y_cov)) / 2
+    blur = jnp.sqrt(lax.stop_gradient(-mean))
+    return Summary(mean, (x_cov * y_cov).sum(), x_far + y_far, jnp.array(False), blur)

@@ -1,0 +1,72 @@
+"""One Gaussian pass along an axis: in the log domain, yet made of matrix products.
+
+Cut both axes into blocks and write x - y = D + u - w, with D the offset between two blocks' centres and
+u, w the offsets within them. Then
+
+    -(x - y)²/2 = -(D + u)²/2 + (D w - w²/2) + u w.
+
+The first term goes with the output and the second with the input, each shifted by its own maximum. Only
+exp(u w) is a matrix, and its range is bounded by the blocks' widths however far the mass moves.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from .._arrays import LOG_ZERO, einsum, headroom, map_tiles
+from .._batching import batch_max
+
+# Block lengths to try after the whole axis. Length 1 is a plain log-sum-exp, which is always exact.
+_LENGTHS = (32, 16, 4, 1)
+
+
+@jax.jit
+def gaussian_pass(
+    values: Float[Array, "m lines"], x: Float[Array, " n"], y: Float[Array, " m"]
+) -> Float[Array, "n lines"]:
+    """log Σ_j exp(values_j - (x_i - y_j)²/2) for each line, with the longest blocks that are exact."""
+    longest = max(len(x), len(y))
+    counts = sorted({1, *(-(-longest // length) for length in _LENGTHS)})
+    fixed_x, fixed_y = lax.stop_gradient((x, y))
+    spans = [jnp.abs(_blocks(fixed_x, c)[1]).max() * jnp.abs(_blocks(fixed_y, c)[1]).max() for c in counts]
+    choice = batch_max(jnp.argmax(jnp.stack(spans) <= headroom(x.dtype)))
+    # Without the checkpoint a derivative would reserve the residuals of every branch.
+    branches = [jax.checkpoint(functools.partial(_blocked_pass, count)) for count in counts]
+    return lax.switch(choice, branches, values, x, y)
+
+
+def _blocks(axis: Float[Array, " n"], count: int) -> tuple[Float[Array, " p"], Float[Array, "p u"]]:
+    """The centres of at most `count` blocks, and the offsets within them."""
+    length = -(-len(axis) // count)
+    blocks = jnp.pad(axis, (0, -len(axis) % length), mode="edge").reshape(-1, length)
+    centres = (blocks[:, 0] + blocks[:, -1]) / 2
+    return centres, blocks - centres[:, None]
+
+
+def _blocked_pass(
+    count: int, values: Float[Array, "m lines"], x: Float[Array, " n"], y: Float[Array, " m"]
+) -> Float[Array, "n lines"]:
+    lines = values.shape[1]
+    y_centres, w = _blocks(y, count)
+    padded = jnp.pad(values, ((0, w.size - len(y)), (0, 0)), constant_values=LOG_ZERO)
+    padded = padded.reshape(*w.shape, lines)
+
+    def from_every_block(tile: tuple[Array, Array]) -> Float[Array, "p u lines"]:
+        x_centres, u = tile
+        offset = (x_centres[:, None] - y_centres[None])[:, :, None]
+        inputs = padded[None] + ((offset - w[None] / 2) * w[None])[..., None]
+        input_top = lax.stop_gradient(inputs).max(axis=2, keepdims=True)
+        matrix = jnp.exp(u[:, None, :, None] * w[None, :, None, :])
+        sums = einsum("pquw,pqwl->pqul", matrix, jnp.exp(inputs - input_top))
+        outputs = input_top - ((offset + u[:, None]) ** 2 / 2)[..., None]
+        if len(w) == 1:
+            return (outputs + jnp.log(sums))[:, 0]
+        output_top = lax.stop_gradient(outputs).max(axis=1)
+        return output_top + jnp.log((sums * jnp.exp(outputs - output_top[:, None])).sum(axis=1))
+
+    x_centres, u = _blocks(x, count)
+    width = len(w) * (max(u.shape[1], w.shape[1]) * lines + u.shape[1] * w.shape[1])
+    return map_tiles(from_every_block, (x_centres, u), width).reshape(-1, lines)[: len(x)]

@@ -1,0 +1,93 @@
+"""What a Markov reference process provides."""
+
+import abc
+from typing import NamedTuple
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from .._arrays import Scalar, repair
+from .._failures import Fault, Status
+from .._kernels.base import Kernel, Vector
+from .._snapshots import Cloud, Grid, Snapshot
+
+NO_TIMES = "This reference has no times between snapshots, only plans. sb.Brownian has them."
+
+
+class Ends(NamedTuple):
+    """The plan a_i b_j exp(f_i + g_j) K_ij between the two ends of a link."""
+
+    f: Vector
+    g: Vector
+    a: Vector
+    b: Vector
+
+
+class Moment(NamedTuple):
+    """A time within a link, as the fractions of it that have passed and that remain."""
+
+    passed: Scalar
+    remaining: Scalar
+
+
+class Link(eqx.Module):
+    """A reference process between two successive snapshots.
+
+    The action of a move is `offsets[0][i] + offsets[1][j] - epsilon * log kernel[i, j]`. The offsets
+    change no plan, so they take all that they can, and the potentials stay small.
+    """
+
+    kernel: eqx.AbstractVar[Kernel]
+    offsets: eqx.AbstractVar[tuple[Vector, Vector]]
+    epsilon: eqx.AbstractVar[Scalar]
+    temperature: eqx.AbstractVar[Scalar]  # what the log kernel is inversely proportional to
+    has_times: eqx.AbstractClassVar[bool]
+
+    @abc.abstractmethod
+    def log_normaliser(self) -> Scalar:
+        """What to subtract from -action / epsilon to get the log kernel of the Schrödinger system."""
+
+    @abc.abstractmethod
+    def log_totals(self, end: Snapshot) -> tuple[Vector | Scalar, list[Fault]]:
+        """For each start, the log of the integral of exp(-action / epsilon) over the end."""
+
+    def log_factor(self, ends: Ends, moment: Moment, points: Cloud, forward: bool) -> Float[Array, " k"]:
+        """The log of the factor that evolves forward from the start, or backward from the end."""
+        raise ValueError(NO_TIMES)
+
+    def log_density(self, ends: Ends, moment: Moment, points: Cloud) -> Float[Array, " k"]:
+        raise ValueError(NO_TIMES)
+
+    def drift(self, ends: Ends, moment: Moment, points: Cloud, backward: bool) -> Float[Array, "k d"]:
+        raise ValueError(NO_TIMES)
+
+    def marginal(self, ends: Ends, moment: Moment, grid: Grid) -> tuple[Float[Array, "..."], list[Fault]]:
+        raise ValueError(NO_TIMES)
+
+    def excursions(
+        self,
+        key: PRNGKeyArray,
+        shape: tuple[int, int],
+        knots: Float[Array, " snapshots"],
+        times: Float[Array, " t"],
+    ) -> tuple[Float[Array, "num snapshots d"], Float[Array, "num t d"]]:
+        """Free paths of the process at the snapshots' times and at `times`, for `shape = (num, d)`."""
+        raise ValueError(NO_TIMES)
+
+
+class Reference(eqx.Module):
+    """The process that the population would follow if nothing steered it."""
+
+    @abc.abstractmethod
+    def checked(self) -> tuple["Reference", list[Fault]]:
+        """The faults in the parameters, and a copy in which placeholders stand for the faulty ones."""
+
+    @abc.abstractmethod
+    def connect(self, start: Snapshot, end: Snapshot, duration: Scalar) -> tuple[Link, list[Fault]]: ...
+
+
+def checked_epsilon(epsilon: Scalar) -> tuple[Scalar, Fault]:
+    valid = jnp.isfinite(epsilon) & (epsilon > 0)
+    fault = Fault(~valid, Status.invalid_reference, "epsilon must be positive and finite.")
+    return repair(epsilon, valid, jnp.ones_like(epsilon)), fault

@@ -1,0 +1,154 @@
+"""A kernel from any cost."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from .._arrays import Scalar, Split, as_float, as_parameter, map_tiles, reach, repair
+from .._batching import pooled
+from .._failures import Fault, Status
+from .._kernels.base import Vector
+from .._kernels.dense import Dense
+from .._snapshots import Snapshot
+from .base import Link, Reference, checked_epsilon
+
+Costs = Float[Array, "n m"]
+
+
+class Gibbs(Reference):
+    """The kernel exp(-cost / ε), for any cost. It gives plans, but has no times between snapshots.
+
+    Args:
+        cost: a matrix of shape `(n, m)`, in which `inf` forbids a move; or a function, or a callable
+            pytree such as an Equinox module, from two points of shape `(d,)` to a scalar.
+        epsilon: the temperature, in units of cost.
+        max_entries: the largest cost matrix that a callable may be evaluated into.
+
+    >>> bridge = sb.solve([[0.3, 0.7], [0.6, 0.4]], sb.Gibbs([[0, np.inf], [1, 0]]))
+    >>> np.asarray(bridge.plan()).round(3).tolist() == np.float32([[0.3, 0], [0.3, 0.4]]).tolist()
+    True
+    """
+
+    cost: Costs | Callable[[Array, Array], Any]
+    epsilon: Scalar
+    max_entries: int = eqx.field(static=True)
+
+    def __init__(self, cost: Any, epsilon: Any = 1.0, *, max_entries: int = 2**29) -> None:
+        if not callable(cost):
+            self.cost = jnp.asarray(as_float(cost, "Gibbs' cost"))
+            if self.cost.ndim != 2:
+                raise ValueError(
+                    f"Gibbs' cost must be a matrix or a callable, but has shape {self.cost.shape}."
+                )
+        else:
+            # As a `Partial`, a plain function is structure, and can pass through `jax.jit`.
+            self.cost = jax.tree_util.Partial(cost) if jax.tree_util.all_leaves([cost]) else cost
+        self.epsilon = as_parameter(epsilon, "epsilon")
+        self.max_entries = max_entries
+
+    def checked(self) -> tuple["Gibbs", list[Fault]]:
+        epsilon, fault = checked_epsilon(self.epsilon)
+        return eqx.tree_at(lambda reference: reference.epsilon, self, epsilon), [fault]
+
+    def connect(self, start: Snapshot, end: Snapshot, duration: Scalar) -> tuple["GibbsLink", list[Fault]]:
+        masses = lax.stop_gradient((start.probabilities(), end.probabilities()))
+        shape, faults = (start.mass.size, end.mass.size), []
+        if callable(self.cost):
+            costs, faults = self._evaluate(self.cost, start, end, masses)
+        elif self.cost.shape == shape:
+            costs = self.cost
+        else:
+            raise ValueError(
+                f"Gibbs' cost has shape {self.cost.shape}, but the snapshots have sizes {shape}."
+            )
+
+        undefined = jnp.isnan(costs) | (costs == -jnp.inf)
+        found = (undefined & (masses[0][:, None] > 0) & (masses[1][None] > 0)).any()
+        faults.append(Fault(found, Status.invalid_reference, "Gibbs' cost holds NaN or -inf."))
+        costs = repair(costs, ~undefined, jnp.zeros_like(costs))
+
+        fixed = lax.stop_gradient(costs)
+        a, b = pooled(masses, fixed)
+        rows = _least(fixed, b[None], axis=1)
+        columns = _least(fixed - rows[:, None], a[:, None], axis=0)
+        allowed, limit = costs < jnp.inf, lax.stop_gradient(self.epsilon) * reach(costs.dtype) ** 2
+        reduced = (jnp.where(allowed, costs, 0) - rows[:, None] - columns[None]).clip(-limit, limit)
+        kernel = Dense(jnp.where(allowed, reduced * (-1 / self.epsilon), -jnp.inf))
+        return GibbsLink(kernel, (rows, columns), self.epsilon, self.epsilon), faults
+
+    def _evaluate(
+        self,
+        cost: Callable[[Array, Array], Any],
+        start: Snapshot,
+        end: Snapshot,
+        masses: tuple[Vector, Vector],
+    ) -> tuple[Costs, list[Fault]]:
+        x, y = start.sites().points(), end.sites().points()
+        if len(x) * len(y) > self.max_entries:
+            raise ValueError(
+                f"Gibbs' cost matrix would have {len(x)} × {len(y)} entries, more than max_entries = "
+                f"{self.max_entries}. Raise that, or use sb.Brownian, which needs no matrix."
+            )
+        a, b = pooled(masses, lax.stop_gradient((x, y)))
+
+        def one(x: Array, y: Array) -> Scalar:
+            value = jnp.asarray(cost(x, y), x.dtype)
+            if value.size != 1:
+                raise ValueError(f"Gibbs' cost must return a scalar, but returned shape {value.shape}.")
+            return value.reshape(())
+
+        targets, every_pair = _tame(y, b, 64), jax.vmap(jax.vmap(one, (None, 0)), (0, None))
+        costs = map_tiles(lambda tile: every_pair(tile, targets), _tame(x, a, 32), y.size)
+        message = (
+            "The points are too far from the origin for float32, and a Gibbs cost cannot be assumed to ignore "
+            "a shift. Subtract a common centre from both snapshots, or use float64."
+        )
+        return costs, [Fault(_rounded_away(start, a) | _rounded_away(end, b), Status.precision, message)]
+
+
+def _least(costs: Costs, mass: Array, axis: int) -> Vector:
+    least = jnp.where(mass > 0, costs, jnp.inf).min(axis=axis)
+    return jnp.where(least < jnp.inf, least, 0)
+
+
+def _tame(points: Float[Array, "n d"], mass: Vector, ulps: int) -> Float[Array, "n d"]:
+    """Bring far padding within range, and move all padding slightly: at zero a norm has no derivative."""
+    fixed = lax.stop_gradient(points)
+    heaviest, occupied = fixed[jnp.argmax(mass)][None], mass[:, None] > 0
+    limit = jnp.where(occupied, jnp.abs(fixed), 0).max() * reach(points.dtype) ** 0.5
+    padding = jnp.clip(points, -limit, limit)
+    return jnp.where(occupied, points, padding + (heaviest - padding) * (ulps * jnp.finfo(points.dtype).eps))
+
+
+def _rounded_away(snapshot: Snapshot, mass: Vector) -> Array:
+    """Whether casting the points lost a noticeable part of the differences between them."""
+    snapshot = lax.stop_gradient(snapshot)
+    rounded, occupied = snapshot.sites().points(), mass[:, None] > 0
+    origin = rounded[jnp.argmax(mass)]
+    exact = snapshot.sites(Split(origin, jnp.zeros_like(origin))).points()
+    lost = exact - (rounded - origin[None])
+    lost, exact = (
+        jnp.where(occupied, jnp.abs(v - v[jnp.argmax(mass)][None]), 0).max() for v in (lost, exact)
+    )
+    return lost > 1e-3 * exact
+
+
+class GibbsLink(Link):
+    kernel: Dense
+    offsets: tuple[Vector, Vector]
+    epsilon: Scalar
+    temperature: Scalar
+    has_times: ClassVar[bool] = False
+
+    def log_normaliser(self) -> Scalar:
+        return jnp.zeros_like(self.epsilon)
+
+    def log_totals(self, end: Snapshot) -> tuple[Vector, list[Fault]]:
+        rows, columns = self.offsets
+        log_sums = self.kernel.log_apply(end.log_volumes() - columns / self.epsilon, jnp.ones_like(columns))
+        return log_sums - rows / self.epsilon, []

@@ -1,0 +1,1 @@
+"""The one loop, and the one derivative rule. Nothing here knows which process or kernel it runs."""

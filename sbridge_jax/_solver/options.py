@@ -1,0 +1,58 @@
+"""From a user's options to the loop's settings, and from the loop's status to a message."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from .._arrays import as_parameter
+from .._failures import Fault, Status
+from .loop import Count, Settings
+from .methods import LBFGS, Method
+
+MAX_STEPS = 100_000
+
+_FAILURES = {
+    Status.max_steps: (
+        "The solve did not converge within max_steps. Raise max_steps, tol or epsilon, or warm start with "
+        "`init`. With throw=False, `bridge.error` shows how far it got."
+    ),
+    Status.precision: (
+        "Rounding keeps the error above tol: the problem needs more precision than its dtype has. Use float64 "
+        "(jax.config.update('jax_enable_x64', True), with float64 input), or raise tol or epsilon."
+    ),
+    Status.infeasible: (
+        "The problem is infeasible: no plan that avoids the forbidden moves has these marginals. "
+        "Allow more moves, or check the masses and their order."
+    ),
+}
+
+
+def make_settings(
+    dtype: Any, method: Method | None, tol: Any, max_steps: Any, history: bool = False, progress: bool = False
+) -> Settings:
+    """Fill in the defaults. The numbers become arrays, so that changing them compiles nothing."""
+    method = LBFGS() if method is None else method
+    if not isinstance(method, Method):
+        raise TypeError(f"method must be sb.LBFGS(...) or sb.Sinkhorn(...), not {method!r}.")
+    if tol is None:
+        tol, eased = np.array((1e-4, 1e-3) if dtype == np.float32 else (1e-8, 1e-8), dtype)
+    else:
+        tol = eased = jnp.asarray(as_parameter(tol, "tol"), dtype)
+    if isinstance(max_steps, int | float):
+        max_steps = np.int32(min(max_steps, 2**30))
+    rows = max(int(max_steps), 1) if history else 0
+    return Settings(
+        method, jnp.asarray(tol), jnp.asarray(eased), jnp.asarray(max_steps, jnp.int32), rows, progress
+    )
+
+
+def option_faults(settings: Settings) -> list[Fault]:
+    return [
+        Fault(~(settings.tol > 0), Status.invalid_option, "tol must be positive."),
+        Fault(settings.max_steps < 1, Status.invalid_option, "max_steps must be at least 1."),
+    ]
+
+
+def status_faults(status: Count) -> list[Fault]:
+    return [Fault((status == code).any(), code, message) for code, message in _FAILURES.items()]

@@ -1,0 +1,109 @@
+"""The equations that the loop solves."""
+
+import abc
+from collections.abc import Callable
+from typing import NamedTuple
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from .._arrays import Flag, Scalar, log_mass
+from .._kernels.base import Vector
+
+Potentials = tuple[Vector, ...]
+
+
+class Sweep(NamedTuple):
+    """What one sweep finds at a trial value of the unknown."""
+
+    step: Vector  # the move of the plain iteration
+    gradient: Vector  # of the convex function that the solution minimises
+    potentials: Potentials  # one for each snapshot
+    error: Scalar  # the largest L1 error in a marginal of those potentials' plan
+    noise: Scalar  # what rounding the potentials may add to that error
+    errors: Float[Array, " snapshots"]  # each snapshot's error just before it is matched
+    in_range: Flag  # if not, absorb again and repeat the sweep
+    infeasible: Flag
+
+
+class Prepared(NamedTuple):
+    """A system ready to iterate."""
+
+    spread: Scalar  # the typical size of the log kernel, which sets the first heat
+    absorb: Callable[[Vector, Scalar], Callable[[Vector], Sweep]]  # (unknown, heat) -> correction -> sweep
+
+
+class Linearised(NamedTuple):
+    """The system near its solution, where each snapshot's log(marginal / mass) must stay zero.
+
+    The Jacobian of those logarithms in the potentials is self-adjoint under the marginals, and singular
+    along constants that sum to zero, which change no plan.
+    """
+
+    ratios: Potentials  # marginal / mass
+    jacobian: Callable[[Potentials], Potentials]
+    solve: Callable[[Potentials, "Krylov"], tuple[Potentials, Flag]]  # where there is mass
+
+
+# Solves operator(x) = rhs, for an operator self-adjoint under the weights, and says whether it could.
+Krylov = Callable[[Callable[[Vector], Vector], Vector, Vector], tuple[Vector, Flag]]
+
+
+class System(eqx.Module):
+    """One potential for each snapshot, such that the plan has the snapshots as its marginals."""
+
+    @property
+    @abc.abstractmethod
+    def masses(self) -> tuple[Vector, ...]: ...
+
+    @abc.abstractmethod
+    def unknown(self, potentials: Potentials) -> Vector:
+        """The part of the potentials on which the loop iterates."""
+
+    @abc.abstractmethod
+    def prepare(self) -> Prepared: ...
+
+    @abc.abstractmethod
+    def ratios(self, potentials: Potentials) -> Potentials:
+        """Each marginal divided by its mass. It has a limit, and a derivative, where the mass is zero."""
+
+    @abc.abstractmethod
+    def linearise(self, potentials: Potentials) -> Linearised: ...
+
+    @abc.abstractmethod
+    def complete(self, potentials: Potentials) -> Potentials:
+        """The potentials with their exact values where there is no mass, which only derivatives see."""
+
+    def expansion(self) -> tuple[Scalar, Flag] | None:
+        """The optimal value from a series, and whether that beats the potentials' own accuracy."""
+        return None
+
+    def shared(self, batched: "System") -> "System":
+        """The form to iterate on under `vmap`, given which leaves are batched."""
+        return self
+
+    @property
+    def covers_any_range(self) -> bool:
+        """Whether a sweep straight after absorbing is always in range."""
+        return True
+
+    @property
+    def working_size(self) -> int:
+        """The numbers that one problem holds while it iterates."""
+        return sum(mass.shape[-1] for mass in self.masses)
+
+
+def excess(mass: Vector, step: Vector) -> Vector:
+    """How far a marginal exceeds `mass`, given the `step` in its potential that would match it."""
+    return jnp.where(mass > 0, mass * jnp.expm1(jnp.minimum(-step, 1 - log_mass(mass)).clip(max=88)), 0)
+
+
+def rounding_noise(masses: tuple[Vector, ...], potentials: Potentials, blur: Scalar) -> Scalar:
+    """The L1 error that rounding the potentials, and a kernel with this blur, may cause."""
+    eps = jnp.finfo(blur.dtype).eps
+    terms = (
+        excess(mass, -eps / 2 * jnp.abs(potential)).sum()
+        for mass, potential in zip(masses, potentials, strict=True)
+    )
+    return sum(terms, eps * (8 + blur / 8))
