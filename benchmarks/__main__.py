@@ -7,20 +7,10 @@ import platform
 
 import numpy as np
 
-from .measure import isolated, marginal_error, timed
+from .measure import isolated, measure
 from .report import duration, publish, table
-from .solvers import OURS, SOLVERS, TOL
+from .solvers import OURS, SOLVERS
 from .workloads import ROWS
-
-
-def measure(row, solver, seed):
-    workload = ROWS[row][0](np.random.default_rng(seed))
-    output, measurement = timed(SOLVERS[solver](workload))
-    with np.errstate(all="ignore"):
-        measurement.error = marginal_error(workload, output)
-    if not measurement.error <= TOL:
-        measurement.note = "missed the tolerance"
-    return measurement
 
 
 def summary(row, results):

@@ -9,6 +9,9 @@ import time
 import numpy as np
 from scipy.special import logsumexp
 
+from .solvers import SOLVERS, TOL
+from .workloads import ROWS
+
 
 @dataclasses.dataclass
 class Measurement:
@@ -30,6 +33,16 @@ def timed(run, seconds=1.5, most=51):
         times.append(time.perf_counter() - start)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
     return result, Measurement(float(np.median(times[1:])), times[0], peak)
+
+
+def measure(row, solver, seed):
+    workload = ROWS[row][0](np.random.default_rng(seed))
+    output, measurement = timed(SOLVERS[solver](workload))
+    with np.errstate(all="ignore"):
+        measurement.error = marginal_error(workload, output)
+    if not measurement.error <= TOL:
+        measurement.note = "missed the tolerance"
+    return measurement
 
 
 def _send(pipe, task, arguments):

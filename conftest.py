@@ -1,0 +1,41 @@
+"""Fixtures for the tests, and the names that docstring examples may use."""
+
+import os
+import pathlib
+
+import jax
+import numpy as np
+import pytest
+
+jax.config.update("jax_numpy_rank_promotion", "raise")
+# The tests' problems are small, so nearly all of their time is compilation.
+jax.config.update("jax_optimization_level", "O0")
+
+
+@pytest.fixture(autouse=True)
+def _example_names(doctest_namespace):
+    import sbridge_jax
+
+    doctest_namespace.update(sb=sbridge_jax, np=np, jax=jax, jnp=jax.numpy)
+
+
+@pytest.fixture(params=["float32", "float64"])
+def dtype(request):
+    """Run in each precision, as the default one."""
+    with jax.enable_x64(request.param == "float64"):
+        yield np.dtype(request.param)
+
+
+@pytest.fixture
+def float64():
+    with jax.enable_x64(True):
+        yield
+
+
+@pytest.fixture
+def data():
+    """The folder of real data, which is not part of the project."""
+    folder = os.environ.get("SBRIDGE_DATA")
+    if not folder or not pathlib.Path(folder).is_dir():
+        pytest.skip("set SBRIDGE_DATA to the folder of validation data")
+    return pathlib.Path(folder)

@@ -1,0 +1,54 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy.special import logsumexp
+
+import sbridge_jax as sb
+from sbridge_jax._kernels import gaussian
+from sbridge_jax._kernels.passes import gaussian_pass
+from tests.oracles import action, assert_solves
+
+
+@pytest.mark.parametrize("spacing", [0.02, 0.1, 0.3, 0.7, 2.0, 9.0])
+def test_a_pass_is_exact_however_far_the_mass_moves(dtype, spacing):
+    rng = np.random.default_rng(0)
+    x, y = spacing * np.arange(70), spacing * np.cumsum(rng.uniform(0.5, 1.5, 90))[::-1]
+    values = rng.normal(size=(90, 5)) * [0, 1, 30, 300, 1]
+    values[1:, 4] = -1e30
+    expected = logsumexp(values[None] - action(x, y)[..., None], axis=1)
+    result = gaussian_pass(*(jnp.asarray(array, dtype) for array in (values, x, y)))
+    np.testing.assert_allclose(
+        result, expected, rtol=30 * np.finfo(dtype).eps, atol=3e3 * np.finfo(dtype).eps
+    )
+
+
+@pytest.mark.parametrize("scale", [1.0, 300.0])
+def test_many_dimensions_lose_nothing_to_cancellation(scale):
+    rng = np.random.default_rng(1)
+    x = np.float32(scale * rng.normal(size=(20, 16)))
+    y = np.float32(x + 0.1 * rng.normal(size=x.shape))
+    np.testing.assert_allclose(gaussian.log_gaussian(jnp.array(x), jnp.array(y)), -action(x, y), 1e-5, 1e-5)
+
+
+def test_a_kernel_too_large_to_hold_is_streamed(monkeypatch):
+    monkeypatch.setattr(gaussian, "MAX_DENSE", 100)
+    monkeypatch.setattr("sbridge_jax._arrays.TILE", 200)
+    rng = np.random.default_rng(2)
+    x, y, w = rng.normal(size=(37, 2)), rng.normal(size=(29, 2)), rng.normal(size=37)
+    bridge = sb.solve([sb.Cloud(x), sb.Cloud(y)], sb.Brownian(0.1))
+    assert_solves(bridge, action(x, y), np.ones(37), np.ones(29), 0.1)
+    np.testing.assert_allclose(bridge.push(w), w @ bridge.plan(), atol=1e-6)
+
+
+def test_grid_readouts_do_not_form_the_plan():
+    axis = np.linspace(0, 1, 256)
+
+    def readouts(mass, key):
+        bridge = sb.solve(
+            [sb.Grid(mass, axis, axis), sb.Grid(mass.T, axis, axis)], sb.Brownian(0.01), throw=False
+        )
+        return bridge.push(mass), bridge.marginal(0.3), bridge.kl, bridge.sample(key, 1000, [0.5])
+
+    compiled = jax.jit(readouts).lower(jnp.ones((256, 256)), jax.random.key(0)).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 4 * 256**4 / 50

@@ -1,0 +1,63 @@
+"""Independent float64 answers, in NumPy and SciPy, and the problems that several tests share."""
+
+import numpy as np
+from scipy.special import logsumexp
+
+X, Y = np.array([0.0, 1.0, 2.0]), np.array([0.5, 1.2, 3.0])
+A, B = np.ones(3) / 3, np.array([0.2, 0.3, 0.5])
+
+
+def action(x, y, duration=1.0):
+    x, y = (np.asarray(points, float).reshape(len(points), -1) for points in (x, y))
+    return ((x[:, None] - y[None]) ** 2).sum(-1) / (2 * duration)
+
+
+def nodes(*axes):
+    return np.stack(np.meshgrid(*axes, indexing="ij"), -1).reshape(-1, len(axes))
+
+
+def entropic(costs, a, b, epsilon):
+    """The plan and its cost, by damped Newton steps on the dual while epsilon is lowered."""
+    a, b = (np.ravel(mass).astype(float) / np.sum(mass, dtype=float) for mass in (a, b))
+    occupied = np.ix_(a > 0, b > 0)
+    plan, costs, a, b = np.zeros(np.shape(costs)), np.asarray(costs, float)[occupied], a[a > 0], b[b > 0]
+    finite, g = np.where(np.isfinite(costs), costs, 0), np.zeros(len(b))
+    for heat in np.geomspace(max(np.ptp(finite), epsilon), epsilon, 40):
+        for _ in range(200):
+            logits = (g[None] - costs) / heat + np.log(b)[None]
+            log_rows = logits - logsumexp(logits, axis=1, keepdims=True)
+            log_columns = logsumexp(log_rows + np.log(a)[:, None], axis=0)
+            miss = np.log(b) - log_columns
+            if np.abs(miss).max() < 1e-13 + 1e-15 * np.abs(g).max() / heat:
+                break
+            back = np.exp(log_rows + np.log(a)[:, None] - log_columns[None])
+            step = np.linalg.solve((1 + 1e-10) * np.eye(len(b)) - back.T @ np.exp(log_rows) + b[None], miss)
+            g += heat * step / max(1, np.abs(step).max())
+    plan[occupied] = joint = a[:, None] * np.exp(log_rows)
+    relative = np.where(joint > 0, log_rows - np.log(b)[None], 0)
+    return plan, (joint * finite).sum() + epsilon * (joint * relative).sum()
+
+
+def assert_solves(bridge, costs, a, b, epsilon):
+    """The bridge is the true one, and its `error` is honest."""
+    expected, cost = entropic(costs, a, b, epsilon)
+    plan, single = np.asarray(bridge.plan(), float), bridge.cost.dtype == np.float32
+    assert bridge.converged
+    assert np.abs(plan - expected).sum() < (5e-3 if single else 1e-6)
+    np.testing.assert_allclose(bridge.cost, cost, rtol=1e-3 if single else 1e-6, atol=1e-6 * min(epsilon, 1))
+    error = max(np.abs(plan.sum(axis) - expected.sum(axis)).sum() for axis in (0, 1))
+    assert error <= bridge.error + 1e-12 and bridge.error <= (1e-3 if single else 1e-8)
+
+
+def gaussian(x, mean, deviation):
+    return np.exp(-((x - mean) ** 2) / (2 * deviation**2))
+
+
+def gaussian_bridge(m0, s0, m1, s1, epsilon, duration):
+    """The cross-covariance, the cost, and the variance as a function of the fraction of time."""
+    noise = epsilon * duration
+    c = (np.sqrt(4 * s0**2 * s1**2 + noise**2) - noise) / 2
+    cost = ((m1 - m0) ** 2 + s0**2 + s1**2 - 2 * c) / (2 * duration) - epsilon / 2 * np.log(
+        1 - (c / s0 / s1) ** 2
+    )
+    return c, cost, lambda s: (1 - s) ** 2 * s0**2 + s**2 * s1**2 + s * (1 - s) * (2 * c + noise)
