@@ -22,12 +22,10 @@ class Measurement:
     note: str = ""
 
 
-def timed(run, seconds=1.5, most=51):
+def timed(run, seconds=0.7, most=101):
     """The result of `run`, and its times. It is repeated at least three times, unless it is slow."""
     times = []
-    while len(times) < 2 or (
-        len(times) <= most and sum(times[1:]) < (seconds if len(times) > 3 else 4 * seconds)
-    ):
+    while len(times) < 2 or (len(times) <= most and sum(times[1:]) < (seconds if len(times) > 3 else 2)):
         start = time.perf_counter()
         result = run()
         times.append(time.perf_counter() - start)
@@ -36,19 +34,22 @@ def timed(run, seconds=1.5, most=51):
 
 
 def measure(row, solver, seed):
+    """The measurement and, as a second part that is not held to the time limit, its checked error."""
     workload = ROWS[row][0](np.random.default_rng(seed))
     output, measurement = timed(SOLVERS[solver](workload))
+    yield measurement
     with np.errstate(all="ignore"):
         measurement.error = marginal_error(workload, output)
     if not measurement.error <= TOL:
         measurement.note = "missed the tolerance"
-    return measurement
+    yield measurement
 
 
 def _send(pipe, task, arguments):
     pipe.send("started")
     try:
-        pipe.send(task(*arguments))
+        for part in task(*arguments):
+            pipe.send(part)
     except Exception as error:  # a peer may fail in any way, and the table says how
         pipe.send(Measurement(note=f"{type(error).__name__}: {str(error).splitlines()[0][:60]}"))
 
@@ -62,11 +63,10 @@ def isolated(task, arguments, timeout):
     sender.close()
     try:
         receiver.recv()
-        return (
-            receiver.recv()
-            if receiver.poll(timeout)
-            else Measurement(note=f"two runs took over {timeout:g} s")
-        )
+        if not receiver.poll(timeout):
+            return Measurement(note=f"two runs took over {timeout:.0f} s")
+        timing = receiver.recv()
+        return timing if timing.note else receiver.recv()
     except EOFError:
         return Measurement(note="crashed")
     finally:
@@ -94,7 +94,7 @@ def marginal_error(workload, output):
 
 
 def _log_apply(workload, x, y, values):
-    if not workload.axes:
+    if len(workload.axes) < 2:
         squares = (x**2).sum(1)[:, None] + (y**2).sum(1)[None] - 2 * x @ y.T
         return logsumexp(values[None] - squares / (2 * workload.epsilon), axis=1)
     values = values.reshape([len(axis) for axis in workload.axes])

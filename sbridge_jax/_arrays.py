@@ -1,7 +1,7 @@
 """Array helpers that keep precision, memory and derivatives under control."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -18,7 +18,7 @@ Flag = Bool[Array, ""]
 LOG_ZERO = -1e30
 
 # The most numbers that one tile of a streamed computation holds.
-TILE = 2**22
+TILE = 2**20
 
 
 def as_float(value: Any, name: str) -> Any:
@@ -81,6 +81,27 @@ def dot(left: Array, right: Array) -> Array:
 def einsum(subscripts: str, *operands: Array) -> Array:
     """`jnp.einsum` at full precision."""
     return jnp.einsum(subscripts, *operands, precision=lax.Precision.HIGHEST)
+
+
+def reduce_together(
+    sums: Sequence[Array] = (), maxima: Sequence[Array] = (), flags: Sequence[Array] = ()
+) -> list[Array]:
+    """Each sum, each maximum and whether each flag is ever set, for arrays of one shape. Not differentiable.
+
+    A short reduction costs far more to compile than to run, and these compile as one. Long ones stay
+    apart, because adding in sequence would lose too many digits.
+    """
+    sums, maxima = lax.stop_gradient((sums, maxima))
+    operands = (*sums, *maxima, *flags)
+    if operands[0].size > 4096:
+        return [*map(jnp.sum, sums), *map(jnp.max, maxima), *map(jnp.any, flags)]
+    kinds = [(lax.add, 0)] * len(sums) + [(lax.max, -np.inf)] * len(maxima) + [(lax.max, False)] * len(flags)
+    starts = tuple(np.array(start, array.dtype) for (_, start), array in zip(kinds, operands, strict=True))
+
+    def combine(left: tuple, right: tuple) -> tuple:
+        return tuple(kind(x, y) for (kind, _), x, y in zip(kinds, left, right, strict=True))
+
+    return list(lax.reduce(operands, starts, combine, range(operands[0].ndim)))
 
 
 def headroom(dtype: Any) -> float:

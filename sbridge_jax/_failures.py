@@ -7,6 +7,7 @@ from typing import NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Int
 
 from ._arrays import Flag, Tree
@@ -50,6 +51,11 @@ class Fault(NamedTuple):
     message: str
 
 
+def blank_if(failed: Flag, value: Tree) -> Tree:
+    """`value`, or if it `failed` NaN in place of each number and -1 in place of each index."""
+    return jax.tree.map(lambda leaf: jnp.where(failed, jnp.nan if eqx.is_inexact_array(leaf) else -1, leaf), value)
+
+
 class Verdict(eqx.Module):
     """The first fault found in a list, if any."""
 
@@ -62,16 +68,19 @@ class Verdict(eqx.Module):
 
     def then(self, faults: Sequence[Fault]) -> "Verdict":
         """This verdict, or if it is clean the first of `faults` that was found."""
-        found = jnp.stack([jnp.array(False), *(fault.found for fault in faults)])
-        later = jnp.where(found.any(), jnp.argmax(found).astype(jnp.int32) + (len(self.outcomes) - 1), 0)
+        later = jnp.int32(0)
+        for index, fault in reversed(list(enumerate(faults, len(self.outcomes)))):
+            later = lax.select(fault.found, jnp.int32(index), later)
         outcomes = (*self.outcomes, *((fault.status, fault.message) for fault in faults))
         return Verdict(jnp.where(self.failed, self.index, later), outcomes)
 
     @staticmethod
     def first_of(verdicts: Sequence["Verdict"]) -> "Verdict":
         """The first failure among verdicts on the same list of faults."""
-        indices = jnp.stack([verdict.index for verdict in verdicts])
-        return Verdict(indices[jnp.argmax(indices > 0)], verdicts[0].outcomes)
+        index = verdicts[0].index
+        for verdict in verdicts[1:]:
+            index = jnp.where(index > 0, index, verdict.index)
+        return Verdict(index, verdicts[0].outcomes)
 
     @property
     def failed(self) -> Flag:
@@ -85,7 +94,8 @@ class Verdict(eqx.Module):
         """Raise if a fault was found. Under tracing the check runs only if the result is used."""
         if isinstance(self.index, jax.core.Tracer):
             messages = [message for _, message in self.outcomes]
-            return eqx.branched_error_if(value, self.failed, self.index, messages)
+            # Only the flag passes through the check, so parts of `value` that go unused cost nothing.
+            return blank_if(eqx.branched_error_if(self.failed, self.failed, self.index, messages), value)
         status, message = self.outcomes[int(self.index)]
         if status != Status.converged:
             raise (ValueError if status >= Status.invalid_mass else BridgeError)(message)

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from ._arrays import Flag, Split, as_float, repair, split
+from ._arrays import Flag, Split, as_float, reduce_together, repair, split
 from ._failures import Fault, Status
 from ._sites import Lattice, Scatter, Sites, cell_edges, cell_indices
 
@@ -48,16 +48,17 @@ class Snapshot(eqx.Module):
 
     def checked(self, name: str) -> tuple["Snapshot", list[Fault]]:
         """The faults in the values, and a copy in which placeholders stand for the faulty ones."""
-        finite, negative = jnp.isfinite(self.mass).all(), (self.mass < 0).any()
-        occupied = (self.mass > 0).any()
+        undefined, negative, occupied = reduce_together(
+            flags=[~jnp.isfinite(self.mass), self.mass < 0, self.mass > 0]
+        )
         faults = [
-            Fault(~finite, Status.invalid_mass, f"The mass of {name} is not finite: it holds NaN or inf."),
+            Fault(undefined, Status.invalid_mass, f"The mass of {name} is not finite: it holds NaN or inf."),
             Fault(negative, Status.invalid_mass, f"The mass of {name} has a negative entry."),
             Fault(
                 ~occupied, Status.invalid_mass, f"The mass of {name} is all zero: its total must be positive."
             ),
         ]
-        mass = repair(self.mass, finite & ~negative & occupied, jnp.ones_like(self.mass))
+        mass = repair(self.mass, ~undefined & ~negative & occupied, jnp.ones_like(self.mass))
         snapshot, more = self.checked_positions(name)
         return eqx.tree_at(lambda s: s.mass, snapshot, mass), faults + more
 
@@ -127,9 +128,11 @@ class Grid(Snapshot):
         return jnp.concatenate(slack).all()
 
     def checked_positions(self, name: str) -> tuple["Grid", list[Fault]]:
-        finite = jnp.stack([jnp.isfinite(axis).all() for axis in self.axes]).all()
-        gaps = [jnp.diff(axis) for axis in self.sites(self.corner()).axes]
-        ordered = jnp.stack([(gap > 0).all() | (gap < 0).all() for gap in gaps]).all()
+        finite = ordered = jnp.array(True)
+        for axis in map(Split, self.axes, self._remainders):
+            gaps = jnp.append(axis.at(slice(1, None)).minus(axis.at(slice(-1))), jnp.nan)
+            undefined, rises, falls = reduce_together(flags=[~jnp.isfinite(axis.rounded), gaps >= 0, gaps <= 0])
+            finite, ordered = finite & ~undefined, ordered & ~(rises & falls)
         faults = [
             Fault(
                 ~finite, Status.invalid_points, f"The axes of {name} are not finite: they hold NaN or inf."

@@ -18,7 +18,7 @@ def nodes(*axes):
 
 def entropic(costs, a, b, epsilon):
     """The plan and its cost, by damped Newton steps on the dual while epsilon is lowered."""
-    a, b = (np.ravel(mass).astype(float) / np.sum(mass, dtype=float) for mass in (a, b))
+    a, b = (np.ravel(mass) / np.sum(mass) for mass in (np.array(a, float), np.array(b, float)))
     occupied = np.ix_(a > 0, b > 0)
     plan, costs, a, b = np.zeros(np.shape(costs)), np.asarray(costs, float)[occupied], a[a > 0], b[b > 0]
     finite, g = np.where(np.isfinite(costs), costs, 0), np.zeros(len(b))

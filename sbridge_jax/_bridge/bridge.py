@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from .._arrays import Scalar, Split, Tree, as_float, split
-from .._failures import Status, Verdict
+from .._failures import Status, Verdict, blank_if
 from .._references.base import NO_TIMES
 from .._snapshots import Cloud, Grid, Snapshot
 from . import readouts
@@ -210,8 +210,4 @@ class Bridge(eqx.Module):
         return weights.reshape(snapshot.mass.size, -1), weights.shape[len(shape) :]
 
     def _settle(self, value: Tree, verdict: Verdict) -> Tree:
-        """Raise on a fault, or with `throw=False` blank the value: NaN, or -1 for an index."""
-        if self.throw:
-            return verdict.enforce(value)
-        blank = lambda leaf: jnp.where(verdict.failed, jnp.nan if eqx.is_inexact_array(leaf) else -1, leaf)  # noqa: E731
-        return jax.tree.map(blank, value)
+        return verdict.enforce(value) if self.throw else blank_if(verdict.failed, value)

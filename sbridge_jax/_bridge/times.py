@@ -44,7 +44,7 @@ class Place(NamedTuple):
         return (self.moment.passed == 0) | (self.moment.remaining == 0)
 
     @property
-    def nearest(self) -> Int[Array, ""]:
+    def nearest(self) -> Int[Array, "..."]:
         return self.leg + (self.moment.passed > self.moment.remaining)
 
 

@@ -1,6 +1,7 @@
 """What a kernel provides, with the defaults that follow from its log-domain apply."""
 
 import abc
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -28,13 +29,15 @@ class Absorbed(NamedTuple):
     """The kernel exp(row_i) K_ij exp(column_j) between two masses, ready for many cheap applies.
 
     `log_pull` maps a potential on the columns to the log of its mass-weighted sum along each row, and
-    says whether that was within range. `log_push` goes the other way.
+    `log_push` goes the other way. Both are exact while no log of a mass-weighted input exceeds `span`
+    and no log of a row's sum falls below `-span`.
     """
 
     row: Vector
     column: Vector
-    log_pull: Callable[[Vector], tuple[Vector, Flag]]
+    log_pull: Callable[[Vector], Vector]
     log_push: Callable[[Vector], Vector]
+    span: float
     stranded: Flag  # some row with mass reaches no column with mass
 
 
@@ -111,7 +114,8 @@ def unabsorbed(
     return Absorbed(
         jnp.zeros_like(a),
         jnp.zeros_like(b),
-        lambda g: (pull(g, b), jnp.array(True)),
+        lambda g: pull(g, b),
         lambda f: push(f, a),
+        math.inf,
         jnp.array(False),
     )

@@ -1,7 +1,5 @@
 """Kernels held as matrices, on which a sweep is two matrix-vector products."""
 
-import math
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -98,17 +96,14 @@ def _absorb(log_kernel: LogMatrix, log_weight: Vector, counted: Array, a: Vector
     matrix = jnp.exp(jnp.minimum(log_kernel + (row[:, None] + column[None]), 1))
     tiny = jnp.finfo(matrix.dtype).tiny
 
-    def log_pull(g: Vector) -> tuple[Vector, Flag]:
-        top, scaling = _scaling(g, b)
-        sums = dot(matrix, scaling)
-        in_range = ((sums >= math.exp(-1.7 * headroom(sums.dtype))) | (a == 0)).all()
-        return top + jnp.log(jnp.maximum(sums, tiny)), in_range
-
-    def log_push(f: Vector) -> Vector:
-        top, scaling = _scaling(f, a)
-        return top + jnp.log(jnp.maximum(dot(scaling, matrix), tiny))
-
-    return Absorbed(row, column, log_pull, log_push, ((row_top == -jnp.inf) & (a > 0)).any())
+    return Absorbed(
+        row,
+        column,
+        lambda g: jnp.log(jnp.maximum(dot(matrix, _scaling(g, b)), tiny)),
+        lambda f: jnp.log(jnp.maximum(dot(_scaling(f, a), matrix), tiny)),
+        0.85 * headroom(matrix.dtype),
+        ((row_top == -jnp.inf) & (a > 0)).any(),
+    )
 
 
 def plan_matrix(log_kernel: LogMatrix, f: Vector, g: Vector, a: Vector, b: Vector) -> LogMatrix:
@@ -133,9 +128,10 @@ def _balanced(
     return jnp.exp(log_density + (jnp.log(left)[:, None] + jnp.log(right)[None])), left, right
 
 
-def _scaling(potential: Vector, mass: Vector) -> tuple[Scalar, Vector]:
-    top = (potential + log_mass(mass)).max()
-    return top, jnp.where(mass > 0, mass * jnp.exp(potential - top), 0)
+def _scaling(potential: Vector, mass: Vector) -> Vector:
+    # In two halves, since a tiny mass can bring an exponential that overflows back into range.
+    half = jnp.exp(jnp.minimum(potential / 2, 2 * headroom(mass.dtype)))
+    return mass * half * half
 
 
 def _finite_or_zero(values: Vector) -> Vector:

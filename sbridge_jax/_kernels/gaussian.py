@@ -1,5 +1,7 @@
 """The kernel exp(-|x - y|²/2): between points, and axis by axis between lattices."""
 
+from collections.abc import Callable
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -11,7 +13,7 @@ from .._batching import batch_max
 from .._sites import Lattice, Sites
 from .base import Absorbed, Kernel, Summary, Tilted, Vector, unabsorbed
 from .dense import Dense
-from .passes import gaussian_pass
+from .passes import gaussian_pass, pooled_pass
 
 # The most entries of a kernel that is held in memory. Larger ones are streamed in tiles.
 MAX_DENSE = 2**28
@@ -94,20 +96,20 @@ class Separable(Kernel):
     def log_matrix(self) -> Float[Array, "n m"]:
         return log_gaussian(self.x.points(), self.y.points())
 
-    def _stages(self, log_weight: Float[Array, " m"]) -> list[Float[Array, "..."]]:
+    def _stages(self, log_weight: Float[Array, " m"], along: Callable = gaussian_pass) -> list[Float[Array, "..."]]:
         """The log weights on the columns' lattice, and after the pass along each axis in turn."""
         stages = [log_weight.reshape(self.y.shape)]
         for k, (x, y) in enumerate(zip(self.x.axes, self.y.axes, strict=True)):
             front = jnp.moveaxis(stages[-1], k, 0)
-            passed = gaussian_pass(front.reshape(len(y), -1), x, y)
+            passed = along(front.reshape(len(y), -1), x, y)
             stages.append(jnp.moveaxis(passed.reshape(len(x), *front.shape[1:]), 0, k))
         return stages
 
     def _log_sum(self, potential: Float[Array, " m"], mass: Float[Array, " m"]) -> Float[Array, " n"]:
-        return self._stages(potential + log_mass(mass))[-1].ravel()
+        return self._stages(potential + log_mass(mass), pooled_pass)[-1].ravel()
 
     def log_apply(self, potential: Float[Array, " m"], mass: Float[Array, " m"]) -> Float[Array, " n"]:
-        occupied = self._log_sum(potential, mass)
+        occupied = self._stages(potential + log_mass(mass))[-1].ravel()
         return occupied + _from_empty_cells(self, potential, mass, occupied)
 
     def transpose(self) -> "Separable":
@@ -190,12 +192,12 @@ def _widen(points: Float[Array, "n d"], *columns: Array | int) -> Float[Array, "
 
 def _summary(x: Float[Array, "n d"], y: Float[Array, "m d"], a: Vector, b: Vector) -> Summary:
     def moments(points: Array, mass: Vector) -> tuple[Array, Array, Scalar]:
-        mean = dot(mass, points)
-        centred = points - mean[None]
-        farthest = jnp.where(mass > 0, (points**2).sum(axis=1), 0).max()
-        return mean, dot(centred.T * mass[None], centred), farthest
+        widened = _widen(points, 1)
+        products = dot(widened.T * mass[None], widened)
+        mean, farthest = products[-1, :-1], jnp.where(mass > 0, (points**2).sum(axis=1), 0).max()
+        return mean, products[:-1, :-1] - jnp.outer(mean, mean), farthest
 
     (x_mean, x_cov, x_far), (y_mean, y_cov, y_far) = moments(x, a), moments(y, b)
     mean = -(((x_mean - y_mean) ** 2).sum() + jnp.trace(x_cov + y_cov)) / 2
-    blur = jnp.sqrt(lax.stop_gradient(-mean))
+    blur = jnp.sqrt(jnp.abs(lax.stop_gradient(mean)))
     return Summary(mean, (x_cov * y_cov).sum(), x_far + y_far, jnp.array(False), blur)

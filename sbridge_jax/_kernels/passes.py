@@ -14,6 +14,7 @@ import functools
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Float
 
 from .._arrays import LOG_ZERO, einsum, headroom, map_tiles
@@ -21,6 +22,7 @@ from .._batching import batch_max
 
 # Block lengths to try after the whole axis. Length 1 is a plain log-sum-exp, which is always exact.
 _LENGTHS = (32, 16, 4, 1)
+_FEW_TERMS = 2**14  # too few for blocks to repay their compilation
 
 
 @jax.jit
@@ -29,6 +31,8 @@ def gaussian_pass(
 ) -> Float[Array, "n lines"]:
     """log Σ_j exp(values_j - (x_i - y_j)²/2) for each line, with the longest blocks that are exact."""
     longest = max(len(x), len(y))
+    if values.size * len(x) <= _FEW_TERMS:
+        return _blocked_pass(longest, values, x, y)
     counts = sorted({1, *(-(-longest // length) for length in _LENGTHS)})
     fixed_x, fixed_y = lax.stop_gradient((x, y))
     spans = [jnp.abs(_blocks(fixed_x, c)[1]).max() * jnp.abs(_blocks(fixed_y, c)[1]).max() for c in counts]
@@ -36,6 +40,22 @@ def gaussian_pass(
     # Without the checkpoint a derivative would reserve the residuals of every branch.
     branches = [jax.checkpoint(functools.partial(_blocked_pass, count)) for count in counts]
     return lax.switch(choice, branches, values, x, y)
+
+
+@custom_vmap
+def pooled_pass(
+    values: Float[Array, "m lines"], x: Float[Array, " n"], y: Float[Array, " m"]
+) -> Float[Array, "n lines"]:
+    """`gaussian_pass`, in which the members of a batch on shared axes are more lines. Not differentiable."""
+    return gaussian_pass(values, x, y)
+
+
+@pooled_pass.def_vmap
+def _fold_batch(size: int, batched: list[bool], values: Array, x: Array, y: Array) -> tuple[Array, bool]:
+    if any(batched[1:]):
+        return jax.vmap(gaussian_pass, [0 if varies else None for varies in batched])(values, x, y), True
+    passed = pooled_pass(jnp.moveaxis(values, 0, 1).reshape(len(y), -1), x, y)
+    return jnp.moveaxis(passed.reshape(len(x), size, -1), 1, 0), True
 
 
 def _blocks(axis: Float[Array, " n"], count: int) -> tuple[Float[Array, " p"], Float[Array, "p u"]]:
@@ -65,7 +85,9 @@ def _blocked_pass(
         if len(w) == 1:
             return (outputs + jnp.log(sums))[:, 0]
         output_top = lax.stop_gradient(outputs).max(axis=1)
-        return output_top + jnp.log((sums * jnp.exp(outputs - output_top[:, None])).sum(axis=1))
+        terms = sums * jnp.exp(outputs - output_top[:, None])
+        # XLA's CPU reduction over a middle axis can be 30 times slower than this product.
+        return output_top + jnp.log(einsum("q,pqul->pul", jnp.ones(len(w), terms.dtype), terms))
 
     x_centres, u = _blocks(x, count)
     width = len(w) * (max(u.shape[1], w.shape[1]) * lines + u.shape[1] * w.shape[1])

@@ -82,8 +82,8 @@ def _moments(snapshot: Snapshot, mass: Vector) -> tuple[Split, PerAxis]:
     snapshot = lax.stop_gradient(snapshot)
     rough = dot(mass, snapshot.sites().points())
     nearby = jnp.where(mass[:, None] > 0, snapshot.sites(Split(rough, jnp.zeros_like(rough))).points(), 0)
-    rest = dot(mass, nearby)
-    return Split(rough, rest), dot(mass, (nearby - rest[None]) ** 2)
+    rest, square = jnp.split(dot(mass, jnp.hstack([nearby, nearby**2])), 2)
+    return Split(rough, rest), jnp.maximum(square - rest**2, 0)
 
 
 class _View(NamedTuple):

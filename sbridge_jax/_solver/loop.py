@@ -4,7 +4,6 @@ The outer loop absorbs the potentials into the kernel, and runs once for each st
 and whenever they drift out of range. The inner loop sweeps, and to it the kernel is a constant.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -16,7 +15,7 @@ from .._arrays import Flag, Scalar, choose
 from .._batching import batch_max
 from .._failures import Status
 from .._kernels.base import Vector
-from .methods import Method
+from .methods import Method, Turn
 from .progress import Meter
 from .system import Potentials, Sweep, System
 
@@ -58,11 +57,11 @@ class _Stage(NamedTuple):
     solution: Solution
     correction: Vector
     memory: Any
+    tick: Count  # the sweeps of the whole batch
     steps: Count  # at this heat
     best: Scalar
     stalled: Count
     settling: Flag  # the last trial was within tolerance
-    fresh: Flag  # nothing has moved since the last absorbing
 
 
 class _State(NamedTuple):
@@ -70,7 +69,6 @@ class _State(NamedTuple):
     unknown: Vector
     heat: Scalar
     hotter: Vector  # the answer of the stage before, times its heat
-    has_hotter: Flag
 
 
 def iterate(system: System, settings: Settings, start: Potentials | None) -> Solution:
@@ -86,19 +84,6 @@ def iterate(system: System, settings: Settings, start: Potentials | None) -> Sol
         hottest = jnp.where(settings.max_steps > 1, hottest, 1)
     meter = Meter() if settings.progress else None
 
-    def begin(solution: Solution) -> _Stage:
-        memory, never = settings.method.start(unknown), jnp.array(False)
-        return _Stage(
-            solution,
-            jnp.zeros_like(unknown),
-            memory,
-            jnp.int32(0),
-            one * jnp.inf,
-            jnp.int32(0),
-            never,
-            ~never,
-        )
-
     def run_stage(state: _State) -> _State:
         # Members of a batch cool together, so that a kernel they share stays shared.
         solution = state.stage.solution
@@ -106,97 +91,89 @@ def iterate(system: System, settings: Settings, start: Potentials | None) -> Sol
         due = (solution.status < 0) & (state.heat == heat)
         sweep = prepared.absorb(state.unknown, heat)
         may_reheat = (start is not None) & (hottest > 1) & (settings.max_steps > 2)
+        lost = Status.precision if system.covers_any_range else OUT_OF_RANGE
 
         def advance(stage: _Stage) -> _Stage:
-            stage = _advance(stage, sweep, settings, heat > 1, may_reheat, system.covers_any_range)
+            out_of_range = jnp.where(stage.tick == state.stage.tick, jnp.int32(lost), ABSORB)
+            stage = _advance(stage, sweep(stage.correction), settings, heat > 1, may_reheat, out_of_range)
             if meter:
                 meter.update(stage.solution.steps, stage.solution.error)
             return stage
 
         solution = solution._replace(status=jnp.where(due, SWEEP, solution.status))
-        stage = state.stage._replace(solution=solution, fresh=jnp.array(True))
-        stage = lax.while_loop(lambda stage: stage.solution.status == SWEEP, advance, stage)
+        stage = state.stage._replace(solution=solution, correction=jnp.zeros_like(unknown))
+        stage = lax.while_loop(lambda stage: batch_max(stage.solution.status == SWEEP), advance, stage)
 
         reached = state.unknown + stage.correction
-        stage = stage._replace(correction=jnp.zeros_like(reached))
-        state = state._replace(stage=stage, unknown=reached)
-        status = jnp.where(due, stage.solution.status, SWEEP)
+        cooling, reheating = (due & (stage.solution.status == code) for code in (COOL, REHEAT))
         # In units of cost the answer is nearly linear in the heat, so extrapolate to the next.
         answer = reached * state.heat
-        guess = jnp.where(state.has_hotter, answer + (answer - state.hotter) / _COOLING, answer)
+        guess = answer + jnp.where(cooling & (state.heat < hottest), (answer - state.hotter) / _COOLING, 0)
         cooler = jnp.where(stage.solution.steps + 1 >= settings.max_steps, 1, state.heat / _COOLING)
-        cooling = status == COOL
-        new_heat = jnp.where(cooling, cooler, hottest)
-        restarted = _State(begin(stage.solution), guess / new_heat, new_heat, answer, cooling)
-        return choose(cooling | (status == REHEAT), restarted, state)
+        new_heat = jnp.where(cooling, cooler, jnp.where(reheating, hottest, state.heat))
+        return _State(stage, guess / new_heat, new_heat, jnp.where(cooling, answer, state.hotter))
 
     history = jnp.full((settings.history, len(zeros)), jnp.nan, one.dtype)
-    solution = Solution(zeros, jnp.int32(ABSORB), one * jnp.inf, jnp.int32(0), history)
-    state = _State(begin(solution), unknown, hottest if start is None else one, unknown, jnp.array(False))
-    solution = lax.while_loop(lambda state: state.stage.solution.status < 0, run_stage, state).stage.solution
+    zero, never = jnp.int32(0), one * jnp.inf
+    solution = Solution(zeros, jnp.int32(ABSORB), never, zero, history)
+    stage = _Stage(solution, unknown, settings.method.start(unknown), zero, zero, never, zero, jnp.array(False))
+    state = _State(stage, unknown, hottest if start is None else one, unknown)
+    # Members that have finished hold themselves still. JAX would copy the whole state to do it for them.
+    state = lax.while_loop(lambda state: batch_max(state.stage.solution.status < 0), run_stage, state)
     if meter:
-        meter.close(solution.steps, solution.error)
-    return solution
+        meter.close(state.stage.solution.steps, state.stage.solution.error)
+    return state.stage.solution
 
 
 def _advance(
-    stage: _Stage,
-    evaluate: Callable[[Vector], Sweep],
-    settings: Settings,
-    hot: Flag,
-    may_reheat: Flag,
-    covers_any_range: bool,
+    stage: _Stage, sweep: Sweep, settings: Settings, hot: Flag, may_reheat: Flag, out_of_range: Count
 ) -> _Stage:
-    """Sweep at the present trial, decide whether to go on, and move to the next."""
-    sweep = evaluate(stage.correction)
-    steps = stage.solution.steps + 1
+    """Decide from the sweep at the present trial whether to go on, and move to the next."""
+    previous, first = stage.solution, stage.steps == 0
+    steps = previous.steps + 1
     error = sweep.error if settings.polish else sweep.error + sweep.noise
     tol = jnp.clip(3 * sweep.noise, settings.tol, settings.eased_tol)
-    within = error <= tol
+    within = ~hot & (error <= tol)
     # An L1 error cannot see tiny masses. One plain step at the end matches them too.
-    converged = within & (stage.settling | (jnp.abs(sweep.step).max() < 1e-3))
-    improved = sweep.error < 0.9 * stage.best
+    converged = within & (stage.settling | (sweep.longest < 1e-3))
+    improved = first | (sweep.error < 0.9 * stage.best)
     best = jnp.where(improved, sweep.error, stage.best)
     stalled = jnp.where(improved, 0, stage.stalled + 1)
     if settings.polish:
         hopeless = stalled > _POLISH_PATIENCE
     else:
         hopeless = (sweep.noise >= tol) | (stalled > _PATIENCE + stage.steps // 2)
-    at_floor = hopeless & (best <= 4 * sweep.noise)
     stage_tol = jnp.maximum(jnp.minimum(1e-2, 10 * settings.tol), 3 * sweep.noise)
-    stage_over = (
-        (sweep.error <= stage_tol) | (stage.steps >= _STAGE_STEPS) | (steps + 1 >= settings.max_steps)
-    )
-    lost = Status.precision if covers_any_range else OUT_OF_RANGE
+    stage_over = (sweep.error <= stage_tol) | (stage.steps >= _STAGE_STEPS) | (steps + 1 >= settings.max_steps)
 
     status = jnp.int32(SWEEP)
     for condition, outcome in reversed([
+        (previous.status != SWEEP, previous.status),
         (sweep.infeasible, Status.infeasible),
-        (~sweep.in_range & ~stage.fresh, ABSORB),
-        (~sweep.in_range | ~jnp.isfinite(sweep.error), lost),
+        (~sweep.in_range, out_of_range),
         (hot & stage_over, COOL),
         (hot, SWEEP),
         (converged | (within & (steps >= settings.max_steps)), Status.converged),
         (steps >= settings.max_steps, Status.max_steps),
-        (at_floor & ~within, Status.precision),
+        (hopeless & (best <= 4 * sweep.noise) & ~within, Status.precision),
         (may_reheat & (steps == 1) & (sweep.error > 0.3), REHEAT),
     ]):  # fmt: skip
         status = jnp.where(condition, jnp.int32(outcome), status)
 
-    history = stage.solution.history
+    # A sweep out of range tells nothing: it is repeated after absorbing.
+    counts = (previous.status == SWEEP) & sweep.in_range
+    history = previous.history
     if settings.history:
-        history = history.at[steps - 1].set(sweep.errors, mode="drop")
-    move, memory = settings.method.move(stage.memory, sweep.step, sweep.gradient, within & ~hot)
+        history = history.at[jnp.where(counts, steps - 1, settings.history)].set(sweep.errors, mode="drop")
+    move, memory = settings.method.move(stage.memory, sweep, Turn(stage.tick, counts, first, within))
     # A stage ends on a plain step, which cannot overshoot.
     move = jnp.where(status == SWEEP, move, sweep.step)
     # Trials may overshoot, so a solve that is cut short returns its best.
-    previous = stage.solution
-    keep = within | (stage.steps == 0) | (error < previous.error)
+    keep = counts & (within | first | (error < previous.error))
     potentials, error = choose(keep, (sweep.potentials, error), (previous.potentials, previous.error))
-    # A sweep out of range tells nothing: it is repeated, from the same memory, after absorbing.
-    counts = sweep.in_range & jnp.isfinite(sweep.error)
-    solution = choose(
-        counts, Solution(potentials, status, error, steps, history), previous._replace(status=status)
-    )
-    moved = _Stage(solution, stage.correction + move, memory, stage.steps + 1, best, stalled, within, ~counts)
-    return choose(counts, moved, stage._replace(solution=solution))
+    solution = Solution(potentials, status, error, previous.steps + counts, history)
+    at_this_heat = jnp.where((status == COOL) | (status == REHEAT), 0, stage.steps + 1)
+    progress = stage.correction + move, at_this_heat, best, stalled, within
+    before = stage.correction, stage.steps, stage.best, stage.stalled, stage.settling
+    correction, *progress = choose(counts, progress, before)
+    return _Stage(solution, correction, memory, stage.tick + 1, *progress)

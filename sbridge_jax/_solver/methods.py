@@ -8,8 +8,18 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from .._arrays import Flag, Scalar, choose
+from .._arrays import Flag, Scalar, choose, dot, reduce_together
 from .._kernels.base import Vector
+from .system import Sweep
+
+
+class Turn(NamedTuple):
+    """The circumstances of one move."""
+
+    tick: Int[Array, ""]  # counts the moves, and is the same across a batch
+    counts: Flag  # if not, the sweep means nothing and the move is not made
+    first: Flag  # the memory is of another problem
+    plain: Flag  # the move must be the plain step
 
 
 class Method(eqx.Module):
@@ -22,8 +32,8 @@ class Method(eqx.Module):
         """An empty memory."""
 
     @abc.abstractmethod
-    def move(self, memory: Any, step: Vector, gradient: Vector, plain: Flag) -> tuple[Vector, Any]:
-        """The move from this trial, which must be `step` if `plain`, and the new memory."""
+    def move(self, memory: Any, sweep: Sweep, turn: Turn) -> tuple[Vector, Any]:
+        """The move from this trial, and the new memory."""
 
 
 class Sinkhorn(Method):
@@ -45,26 +55,26 @@ class Sinkhorn(Method):
     def start(self, unknown: Vector) -> None:
         return None
 
-    def move(self, memory: None, step: Vector, gradient: Vector, plain: Flag) -> tuple[Vector, None]:
-        return step, None
+    def move(self, memory: None, sweep: Sweep, turn: Turn) -> tuple[Vector, None]:
+        return sweep.step, None
 
 
 class _Secants(NamedTuple):
-    """Recent moves, newest first, and what each changed."""
+    """A ring of recent moves s, the changes y of the gradient and -z of the plain step along each."""
 
-    moves: Float[Array, "memory n"]
-    gradients: Float[Array, "memory n"]
-    steps: Float[Array, "memory n"]
-    weights: Float[Array, " memory"]  # 1 / (move · change of gradient), or 0 for an empty slot
+    vectors: Float[Array, "slots n"]  # s and z in turn
+    inverse: Float[Array, "memory memory"]  # of the matrix s_i · y_j with i no newer than j; 0 where empty
+    products: Float[Array, "memory memory"]  # z_i · y_j, taken to be symmetric
 
 
-class _Memory(NamedTuple):
-    secants: _Secants
-    scale: Scalar  # of the plain step, as a guess at the inverse Hessian
-    step: Vector  # at the last accepted trial
+class _Base(NamedTuple):
+    """The last accepted trial."""
+
+    step: Vector
     gradient: Vector
     move: Vector  # from there to the present trial
     retreats: Int[Array, ""]  # since then; negative if the present trial needs no test
+    scale: Scalar  # of the plain step, as a guess at the inverse Hessian
 
 
 class LBFGS(Method):
@@ -89,63 +99,94 @@ class LBFGS(Method):
         if self.memory < 1:
             raise ValueError(f"memory must be at least 1, not {self.memory}. sb.Sinkhorn() has none.")
 
-    def start(self, unknown: Vector) -> _Memory:
+    def start(self, unknown: Vector) -> tuple[_Secants, _Base]:
         zero = jnp.zeros_like(unknown)
-        past = jnp.zeros_like(unknown, shape=(self.memory, len(unknown)))
-        secants = _Secants(past, past, past, past[:, 0])
-        return _Memory(secants, jnp.ones_like(unknown[0]), zero, zero, zero, jnp.int32(-1))
+        square = jnp.zeros_like(unknown, shape=(self.memory, self.memory))
+        secants = _Secants(jnp.zeros_like(unknown, shape=(2 * self.memory, len(unknown))), square, square)
+        return secants, _Base(zero, zero, zero, jnp.int32(-1), jnp.ones_like(unknown[0]))
 
-    def move(self, memory: _Memory, step: Vector, gradient: Vector, plain: Flag) -> tuple[Vector, _Memory]:
-        last = memory.move
-        change, step_change = gradient - memory.gradient, memory.step - step
-        descent, curvature = -(memory.gradient * last).sum(), (change * last).sum()
+    def move(
+        self, memory: tuple[_Secants, _Base], sweep: Sweep, turn: Turn
+    ) -> tuple[Vector, tuple[_Secants, _Base]]:
+        secants, base = memory
+        step, gradient, last = sweep.step, sweep.gradient, jnp.where(turn.first, 0, base.move)
+        change, step_change = gradient - base.gradient, base.step - step
+        descent, curvature, stiffness, radius = reduce_together(
+            sums=[-base.gradient * last, change * last, change * step_change],
+            maxima=[jnp.maximum(2 * jnp.abs(last), jnp.abs(step))],
+        )
         # Only slopes are compared: in float32 the dual's value stops resolving progress long before they do.
-        accepted = plain | (memory.retreats < 0) | (curvature < 1.9 * descent)
-
+        accepted = turn.first | turn.plain | (base.retreats < 0) | (curvature < 1.9 * descent)
+        give_up = ~accepted & (base.retreats >= 5)
         curved = curvature > 1e-4 * jnp.abs(descent)
-        newest = _Secants(last, change, step_change, 1 / jnp.where(curved, curvature, 1))
-        pushed = _Secants(
-            *(jnp.concatenate([n[None], o[:-1]]) for n, o in zip(newest, memory.secants, strict=True))
-        )
-        secants = choose(accepted & curved, pushed, memory.secants)
-        stiffness = (change * step_change).sum()
-        scale = jnp.where(
-            accepted & curved & (stiffness > 0), jnp.maximum(curvature / stiffness, 1), memory.scale
-        )
+        learns, forgets = turn.counts & accepted & curved, turn.first | (turn.counts & give_up)
+        secants = _record(secants, turn.tick, learns, forgets, last, change, step_change, curvature)
+        scale = jnp.where(learns & (stiffness > 0), jnp.maximum(curvature / stiffness, 1), base.scale)
+        scale = jnp.where(forgets, 1, scale)
 
-        direction = _direction(secants, scale, step, gradient)
+        direction = _direction(secants, scale, sweep)
         # On a plateau the slope does not change, and only ever longer moves get across.
         direction = jnp.where(~curved & (descent > 0), 2 * last + step, direction)
-        radius = jnp.maximum(jnp.maximum(2 * jnp.abs(last), jnp.abs(step)).max(), 8)
-        direction *= jnp.minimum(1, radius / jnp.abs(direction).max())
-        downhill = ~plain & ((direction * gradient).sum() < 0)
-        direction = jnp.where(downhill, direction, step)
+        slope, length = reduce_together(sums=[direction * gradient], maxima=[jnp.abs(direction)])
+        downhill = ~turn.plain & (slope < 0)
+        direction = jnp.where(downhill, direction * jnp.minimum(1, jnp.maximum(radius, 8) / length), step)
 
-        give_up = ~accepted & (memory.retreats >= 5)
-        shorter = jnp.where(give_up, memory.step, jnp.clip(descent / curvature, 0.1, 0.7) * last)
-        secants = secants._replace(weights=jnp.where(give_up, 0, secants.weights))
-        onward = step, gradient, direction, jnp.where(downhill, jnp.int32(0), -1)
-        back = memory.step, memory.gradient, shorter, jnp.where(give_up, -1, memory.retreats + 1)
-        memory = _Memory(secants, jnp.where(give_up, 1, scale), *choose(accepted, onward, back))
-        return jnp.where(accepted, direction, shorter - last), memory
+        shorter = jnp.where(give_up, base.step, jnp.clip(descent / curvature, 0.1, 0.7) * last)
+        onward = _Base(step, gradient, direction, jnp.where(downhill, jnp.int32(0), -1), scale)
+        back = _Base(base.step, base.gradient, shorter, jnp.where(give_up, -1, base.retreats + 1), scale)
+        base = choose(turn.counts, choose(accepted, onward, back), base)
+        return jnp.where(accepted, direction, shorter - last), (secants, base)
 
 
-def _direction(secants: _Secants, scale: Scalar, step: Vector, gradient: Vector) -> Vector:
-    """The two-loop recursion, with the plain step in place of a fixed preconditioner times the gradient.
+def _record(
+    secants: _Secants,
+    tick: Array,
+    learns: Flag,
+    forgets: Flag,
+    move: Vector,
+    change: Vector,
+    step_change: Vector,
+    curvature: Scalar,
+) -> _Secants:
+    """Overwrite the oldest secant. A whole batch writes to one slot, which is far cheaper than a scatter."""
+    slot = lax.rem(tick, jnp.int32(len(secants.inverse)))
+    newest = jnp.where(learns, jnp.stack([move, step_change]), 0)
+    vectors = lax.dynamic_update_slice_in_dim(secants.vectors, newest, 2 * slot, 0, allow_negative_indices=False)
+    on_moves, on_steps = jnp.where(learns, _project(vectors, change), 0)
+    new = jnp.arange(len(secants.inverse)) == slot
+    crossing = new[:, None] | new[None]
+    inverse = jnp.where(crossing | forgets, 0, secants.inverse)
+    column = jnp.where(learns, (new - (inverse * on_moves[None]).sum(axis=1)) / curvature, 0)
+    products = jnp.where(new[None], on_steps[:, None], on_steps[None])
+    return _Secants(
+        vectors,
+        jnp.where(new[None], column[:, None], inverse),
+        jnp.where(crossing, products, secants.products),
+    )
+
+
+def _project(vectors: Float[Array, "slots n"], onto: Vector) -> Float[Array, "2 memory"]:
+    return dot(vectors, onto).reshape(-1, 2).T
+
+
+def _direction(secants: _Secants, scale: Scalar, sweep: Sweep) -> Vector:
+    """The two-loop recursion in matrix form, with the plain step for the preconditioned gradient.
 
     The plain step is logarithmic in the marginal's error, so it stays good far from the solution.
     """
+    vectors, inverse, products = secants
+    on_moves, on_steps = _project(vectors, sweep.gradient)
+    shares = (inverse * on_moves[None]).sum(axis=1)
+    diagonal = jnp.where(jnp.eye(len(inverse), dtype=bool), inverse, 0).sum(axis=1)
+    source = shares / jnp.where(diagonal > 0, diagonal, 1)
+    source += scale * ((products * shares[None]).sum(axis=1) - on_steps)
+    back = (inverse * source[:, None]).sum(axis=0)
 
-    def remove(residual: Vector, secant: _Secants) -> tuple[Vector, Scalar]:
-        share = secant.weights * (secant.moves * residual).sum()
-        return residual - share * secant.gradients, share
+    def combine(of_moves: Array, of_steps: Array) -> Vector:
+        return dot(jnp.stack([of_moves, of_steps], axis=1).ravel(), vectors)
 
-    def restore(direction: Vector, item: tuple[_Secants, Scalar]) -> tuple[Vector, None]:
-        secant, share = item
-        return direction - secant.moves * (
-            share + secant.weights * (secant.gradients * direction).sum()
-        ), None
-
-    _, shares = lax.scan(remove, gradient, secants)
-    preconditioned = scale * (step + (shares[:, None] * secants.steps).sum(axis=0))
-    return lax.scan(restore, preconditioned, (secants, shares), reverse=True)[0]
+    # No inner product sees a faint point, so nothing would stop it from diverging. It follows instead
+    # where the plain step would take it, which does not depend on its own potential.
+    faint = sweep.weight < sweep.error**2
+    full = scale * sweep.step + combine(-back, scale * shares)
+    return jnp.where(faint, sweep.step + combine(-back, back), full)

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from .._arrays import Flag, Scalar, dot
+from .._arrays import Flag, Scalar, dot, log_mass, reduce_together
 from .._batching import batch_max
 from .._kernels.base import Kernel, Tilted, Vector
-from .system import Krylov, Linearised, Potentials, Prepared, Sweep, System, excess, rounding_noise
+from .system import Krylov, Linearised, Potentials, Prepared, Sweep, System, excess, rounding_error
 
 
 class Pair(System):
@@ -44,25 +44,35 @@ class Pair(System):
             def sweep(correction: Vector) -> Sweep:
                 # f and g are the small parts here: rounding the whole would make the iteration noisy.
                 g = base + correction
-                row_sums, in_range = absorbed.log_pull(g)
-                f = -row_sums
+                f = -absorbed.log_pull(g)
                 matched = -absorbed.log_push(f)
                 step = jnp.where(b > 0, matched - g, 0)
                 gradient = excess(b, step)
-                error = jnp.abs(gradient).sum()
-                potentials = absorbed.row + f, jnp.where(b > 0, start + correction, absorbed.column + matched)
-                dual = dot(a, potentials[0]) + dot(b, potentials[1])
-                row_error = jnp.abs(excess(a, row_sums - absorbed.log_pull(matched)[0])).sum()
+                whole_f = absorbed.row + f
+                whole_g = jnp.where(b > 0, start + correction, absorbed.column + matched)
+                row_noise, row_dual, low = reduce_together(
+                    sums=[rounding_error(a, whole_f), a * whole_f], flags=[(f > absorbed.span) & (a > 0)]
+                )
+                noise, dual, error, drift, longest, high = reduce_together(
+                    sums=[rounding_error(b, whole_g), b * whole_g, jnp.abs(gradient), b * step],
+                    maxima=[jnp.abs(step)],
+                    flags=[g + log_mass(b) > absorbed.span],
+                )
+                in_range = ~low & ~high & jnp.isfinite(error)
+                row_error = jnp.abs(excess(a, -f - absorbed.log_pull(matched))).sum()
+                unbounded = in_range & (row_dual + dual > ceiling)
                 return Sweep(
                     # A constant changes no plan. Left in, rounding would drive the potentials along it.
-                    step=jnp.where(b > 0, step - dot(b, step), 0),
-                    gradient=gradient - b * gradient.sum(),
-                    potentials=potentials,
+                    step=jnp.where(b > 0, step - drift, 0),
+                    gradient=gradient,
+                    weight=b + jnp.maximum(gradient, 0),
+                    longest=longest,
+                    potentials=(whole_f, whole_g),
                     error=error,
-                    noise=rounding_noise(self.masses, potentials, summary.blur),
+                    noise=row_noise + noise + jnp.finfo(a.dtype).eps * (8 + summary.blur / 8),
                     errors=jnp.stack([row_error, error]),
                     in_range=in_range,
-                    infeasible=summary.forbids & (absorbed.stranded | (in_range & (dual > ceiling))),
+                    infeasible=summary.forbids & (absorbed.stranded | unbounded),
                 )
 
             return sweep

@@ -19,6 +19,8 @@ class Sweep(NamedTuple):
 
     step: Vector  # the move of the plain iteration
     gradient: Vector  # of the convex function that the solution minimises
+    weight: Vector  # the larger of the mass and the marginal
+    longest: Scalar  # the largest entry of `step`
     potentials: Potentials  # one for each snapshot
     error: Scalar  # the largest L1 error in a marginal of those potentials' plan
     noise: Scalar  # what rounding the potentials may add to that error
@@ -99,11 +101,7 @@ def excess(mass: Vector, step: Vector) -> Vector:
     return jnp.where(mass > 0, mass * jnp.expm1(jnp.minimum(-step, 1 - log_mass(mass)).clip(max=88)), 0)
 
 
-def rounding_noise(masses: tuple[Vector, ...], potentials: Potentials, blur: Scalar) -> Scalar:
-    """The L1 error that rounding the potentials, and a kernel with this blur, may cause."""
-    eps = jnp.finfo(blur.dtype).eps
-    terms = (
-        excess(mass, -eps / 2 * jnp.abs(potential)).sum()
-        for mass, potential in zip(masses, potentials, strict=True)
-    )
-    return sum(terms, eps * (8 + blur / 8))
+def rounding_error(mass: Vector, potential: Vector) -> Vector:
+    """What rounding a potential may add to the L1 error of its marginal, at each point."""
+    slip = jnp.finfo(mass.dtype).eps / 2 * jnp.abs(potential)
+    return jnp.where((slip > 1) & (slip > -log_mass(mass) - 12), 1, mass * slip)

@@ -157,7 +157,7 @@ def test_readouts_refuse_what_has_no_answer(suburbs):
         (lambda: suburbs.plan(1), "out of range"),
         (lambda: sb.solve([sb.Cloud(X), sb.Cloud(Y)], sb.Brownian(0.5)).kl, "Cloud has none"),
         (lambda: sb.solve(suburbs.snapshots, sb.Brownian(1e-3)).kl, "under a cell"),
-        (lambda: jax.jit(suburbs.marginal)(2.0).block_until_ready(), "t is outside"),
+        (lambda: jax.jit(lambda t: suburbs.marginal(t))(2.0).block_until_ready(), "t is outside"),
     ]:
         with pytest.raises(Exception, match=message):
             call()

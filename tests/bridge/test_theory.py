@@ -73,7 +73,7 @@ def test_time_reversal():
     snapshots, z = sb.datasets.two_suburbs(), np.linspace(-2, 2, 9)
     forward, backward = (sb.solve(order, sb.Brownian(0.8)) for order in (snapshots, snapshots[::-1]))
     np.testing.assert_allclose(forward.plan(), backward.plan().T, atol=1e-9)
-    assert forward.cost == pytest.approx(backward.cost, abs=1e-9)
+    assert forward.cost == pytest.approx(float(backward.cost), abs=1e-9)
     np.testing.assert_allclose(forward.marginal(0.3), backward.marginal(0.7), atol=1e-8)
     np.testing.assert_allclose(forward.drift(0.3, z), -backward.backward_drift(0.7, z), atol=1e-6)
 

@@ -34,7 +34,7 @@ def test_an_asymmetric_cost_and_its_kl(dtype):
     bridge = sb.solve([B, b], sb.Gibbs(costs, 0.3))
     assert_solves(bridge, costs, B, b, 0.3)
     plan, reference = bridge.plan(), B[:, None] * jax.nn.softmax(-costs / 0.3, axis=1)
-    assert bridge.kl == pytest.approx((plan * np.log(plan / reference)).sum(), abs=1e-3)
+    assert bridge.kl == pytest.approx(float((plan * np.log(plan / reference)).sum()), abs=1e-3)
     np.testing.assert_allclose(bridge.marginal(1), b / b.sum(), rtol=1e-6)
     states = bridge.sample(jax.random.key(0), 100_000)
     np.testing.assert_allclose(np.histogram2d(*states.T, [range(4), range(6)])[0] / 1e5, plan, atol=5e-3)

@@ -57,7 +57,7 @@ def test_one_nan_among_many_is_found():
 def test_the_error_of_an_unfinished_solve_is_its_plans(steps, epsilon):
     bridge = solve_base(epsilon=epsilon, max_steps=steps, throw=False)
     assert bridge.steps == steps and bridge.status == sb.Status.max_steps
-    assert np.abs(bridge.plan().sum(0) - B).sum() == pytest.approx(bridge.error, rel=1e-3, abs=1e-4)
+    assert np.abs(bridge.plan().sum(0) - B).sum() == pytest.approx(float(bridge.error), rel=1e-3, abs=1e-4)
 
 
 @pytest.mark.parametrize(
