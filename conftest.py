@@ -8,8 +8,11 @@ import numpy as np
 import pytest
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
-# The tests' problems are small, so nearly all of their time is compilation.
-jax.config.update("jax_optimization_level", "O0")
+# The tests' problems are small, so nearly all of their time goes on generating machine code.
+quick = "--xla_backend_optimization_level=0"
+if jax.__version_info__ < (0, 11):
+    quick += " --xla_cpu_use_fusion_emitters=false"
+os.environ.setdefault("XLA_FLAGS", quick)
 
 
 @pytest.fixture(autouse=True)

@@ -81,7 +81,7 @@ def ott(workload, **options):
 
 
 def _looped(workload, solve_one, dtype):
-    """Solve each member in turn with `solve_one(a, b, costs)`. A cost matrix that they share is built once."""
+    """Solve each member in turn with `solve_one(a, b, costs)`. A shared cost matrix is built once."""
     import ot
 
     if workload.x.shape[-2] * workload.y.shape[-2] > LARGEST_MATRIX:

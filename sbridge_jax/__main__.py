@@ -94,7 +94,9 @@ def draw_suburbs() -> Figure:
     (data, errors), (densities, plan) = figure.subplots(2, 2)
     for index, label in enumerate(["t = 0", "t = 1"]):
         data.fill_between(x, snapshots[index].probabilities() / width, alpha=0.5, label=label)
-        errors.semilogy(1 + np.arange(bridge.steps), bridge.history[: bridge.steps, index], "o-", label=label)
+        errors.semilogy(
+            1 + np.arange(int(bridge.steps)), bridge.history[: bridge.steps, index], "o-", label=label
+        )
     for t in np.linspace(0, 1, 5):
         densities.plot(x, bridge.marginal(t) / width, color=(t, 0.45, 1 - t), label=f"t = {t:g}")
     mesh = plan.pcolormesh(x, x, bridge.plan().T / width**2, cmap="magma")

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.core import Tracer
 from jaxtyping import Array, Bool, Float
 
 Tree = TypeVar("Tree")
@@ -23,7 +24,7 @@ TILE = 2**20
 
 def as_float(value: Any, name: str) -> Any:
     """Return `value` as a floating array, in NumPy and unrounded unless JAX already holds it."""
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)):
+    if any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(value)):
         value = jnp.asarray(value)
     if not isinstance(value, jax.Array):
         try:

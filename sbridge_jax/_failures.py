@@ -8,6 +8,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.core import Tracer
 from jaxtyping import Array, Int
 
 from ._arrays import Flag, Tree
@@ -53,7 +54,9 @@ class Fault(NamedTuple):
 
 def blank_if(failed: Flag, value: Tree) -> Tree:
     """`value`, or if it `failed` NaN in place of each number and -1 in place of each index."""
-    return jax.tree.map(lambda leaf: jnp.where(failed, jnp.nan if eqx.is_inexact_array(leaf) else -1, leaf), value)
+    return jax.tree.map(
+        lambda leaf: jnp.where(failed, jnp.nan if eqx.is_inexact_array(leaf) else -1, leaf), value
+    )
 
 
 class Verdict(eqx.Module):
@@ -92,7 +95,7 @@ class Verdict(eqx.Module):
 
     def enforce(self, value: Tree) -> Tree:
         """Raise if a fault was found. Under tracing the check runs only if the result is used."""
-        if isinstance(self.index, jax.core.Tracer):
+        if isinstance(self.index, Tracer):
             messages = [message for _, message in self.outcomes]
             # Only the flag passes through the check, so parts of `value` that go unused cost nothing.
             return blank_if(eqx.branched_error_if(self.failed, self.failed, self.index, messages), value)

@@ -131,7 +131,9 @@ class Grid(Snapshot):
         finite = ordered = jnp.array(True)
         for axis in map(Split, self.axes, self._remainders):
             gaps = jnp.append(axis.at(slice(1, None)).minus(axis.at(slice(-1))), jnp.nan)
-            undefined, rises, falls = reduce_together(flags=[~jnp.isfinite(axis.rounded), gaps >= 0, gaps <= 0])
+            undefined, rises, falls = reduce_together(
+                flags=[~jnp.isfinite(axis.rounded), gaps >= 0, gaps <= 0]
+            )
             finite, ordered = finite & ~undefined, ordered & ~(rises & falls)
         faults = [
             Fault(

@@ -40,7 +40,7 @@ def test_the_shipped_table():
 
 
 def test_the_demo(tmp_path):
-    environment = os.environ | {"PYTHONPATH": os.path.dirname(os.path.dirname(sb.__file__))}
+    environment = os.environ | {"XLA_FLAGS": "", "PYTHONPATH": os.path.dirname(os.path.dirname(sb.__file__))}
     command = [sys.executable, "-m", "sbridge_jax"]
     text = subprocess.run(
         command, cwd=tmp_path, env=environment, capture_output=True, text=True, check=True

@@ -7,6 +7,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import Tracer
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from .._arrays import Scalar, Split, Tree, as_float, split
@@ -75,9 +76,10 @@ class Bridge(eqx.Module):
         leg = self._leg(i)
         rows, columns = leg.link.kernel.shape
         if rows * columns > max_entries:
+            gigabytes = rows * columns * self.cost.dtype.itemsize / 1e9
             raise ValueError(
                 f"The plan would have {rows} × {columns} = {rows * columns:.3g} entries "
-                f"({rows * columns * self.cost.dtype.itemsize / 1e9:.3g} GB), more than max_entries = {max_entries}. "
+                f"({gigabytes:.3g} GB), more than max_entries = {max_entries}. "
                 "Use push, pull or sample, which do not form it, or raise the limit: plan(max_entries=...)."
             )
         return readouts.plan(leg)
@@ -130,7 +132,7 @@ class Bridge(eqx.Module):
             return self._settle(*readouts.marginal_in_place(self._single(), time))
         # The result's shape depends on the time, which must therefore be known.
         place = locate(self._single().clock, time)
-        if isinstance(place.leg, jax.core.Tracer) or not place.at_snapshot:
+        if isinstance(place.leg, Tracer) or not place.at_snapshot:
             raise ValueError(readouts.NO_GRID if self.legs[0].link.has_times else NO_TIMES)
         snapshot = self.snapshots[int(place.nearest)]
         return snapshot.probabilities().reshape(snapshot.mass.shape)

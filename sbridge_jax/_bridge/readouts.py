@@ -136,13 +136,14 @@ def marginal_in_place(bridge: Bridge, t: Split) -> tuple[Float[Array, "..."], Ve
     place, first = locate(bridge.clock, t), bridge.snapshots[0]
     masses = jnp.stack([bridge.legs[0].ends.a, *(leg.ends.b for leg in bridge.legs)])
     observed = masses[place.nearest].reshape(first.mass.shape)
-    if not (bridge.legs[0].link.has_times and all(isinstance(each, Grid) for each in bridge.snapshots)):
+    grids = [snapshot for snapshot in bridge.snapshots if isinstance(snapshot, Grid)]
+    if not bridge.legs[0].link.has_times or len(grids) < len(bridge.snapshots):
         message = NO_GRID if bridge.legs[0].link.has_times else NO_TIMES
         return observed, Verdict.of(
             [outside_fault(place), Fault(~place.at_snapshot, Status.invalid_times, message)]
         )
     between, verdict = marginal(bridge, t, first)
-    shared = jnp.stack([first.matches(other) for other in bridge.snapshots[1:]]).all()
+    shared = jnp.stack([grids[0].matches(other) for other in grids[1:]]).all()
     verdict = verdict.then([Fault(~shared & ~place.at_snapshot, Status.invalid_points, NO_GRID)])
     return jnp.where(place.at_snapshot, observed, between), verdict
 

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from .._arrays import LOG_ZERO, Flag, Scalar, dot, headroom, inverse_cdf, log_mass, map_tiles, unit_mass
+from .._arrays import LOG_ZERO, Scalar, dot, headroom, inverse_cdf, log_mass, map_tiles, unit_mass
 from .._batching import pooled
 from .base import Absorbed, Kernel, Summary, Tilted, Vector
 

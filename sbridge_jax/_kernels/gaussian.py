@@ -13,7 +13,7 @@ from .._batching import batch_max
 from .._sites import Lattice, Sites
 from .base import Absorbed, Kernel, Summary, Tilted, Vector, unabsorbed
 from .dense import Dense
-from .passes import gaussian_pass, pooled_pass
+from .passes import gaussian_pass, quick_pass
 
 # The most entries of a kernel that is held in memory. Larger ones are streamed in tiles.
 MAX_DENSE = 2**28
@@ -96,7 +96,9 @@ class Separable(Kernel):
     def log_matrix(self) -> Float[Array, "n m"]:
         return log_gaussian(self.x.points(), self.y.points())
 
-    def _stages(self, log_weight: Float[Array, " m"], along: Callable = gaussian_pass) -> list[Float[Array, "..."]]:
+    def _stages(
+        self, log_weight: Float[Array, " m"], along: Callable = gaussian_pass
+    ) -> list[Float[Array, "..."]]:
         """The log weights on the columns' lattice, and after the pass along each axis in turn."""
         stages = [log_weight.reshape(self.y.shape)]
         for k, (x, y) in enumerate(zip(self.x.axes, self.y.axes, strict=True)):
@@ -106,7 +108,7 @@ class Separable(Kernel):
         return stages
 
     def _log_sum(self, potential: Float[Array, " m"], mass: Float[Array, " m"]) -> Float[Array, " n"]:
-        return self._stages(potential + log_mass(mass), pooled_pass)[-1].ravel()
+        return self._stages(potential + log_mass(mass), quick_pass)[-1].ravel()
 
     def log_apply(self, potential: Float[Array, " m"], mass: Float[Array, " m"]) -> Float[Array, " n"]:
         occupied = self._stages(potential + log_mass(mass))[-1].ravel()
@@ -167,7 +169,8 @@ def _differentiate_empty_cells(primals: tuple, tangents: tuple) -> tuple[Vector,
 def log_gaussian(x: Float[Array, "n d"], y: Float[Array, "m d"]) -> Float[Array, "n m"]:
     """-|x_i - y_j|²/2."""
     if x.shape[1] <= 4:
-        return -sum((x[:, k, None] - y[None, :, k]) ** 2 for k in range(x.shape[1])) / 2
+        first, *others = ((x[:, k, None] - y[None, :, k]) ** 2 for k in range(x.shape[1]))
+        return -sum(others, first) / 2
     x_squares, y_squares = (x**2).sum(axis=1), (y**2).sum(axis=1)
     # Expanding the square gives a matrix product, but cancellation costs digits.
     cancels = jnp.maximum(x_squares.max(), y_squares.max()) > float(jnp.finfo(x.dtype).eps) ** -0.5

@@ -17,23 +17,27 @@ from jax import lax
 from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Float
 
-from .._arrays import LOG_ZERO, einsum, headroom, map_tiles
+from .._arrays import LOG_ZERO, TILE, dot, einsum, headroom, map_tiles
 from .._batching import batch_max
 
-# Block lengths to try after the whole axis. Length 1 is a plain log-sum-exp, which is always exact.
+Lines = Float[Array, "_ lines"]
+Axis = Float[Array, " _"]
+
+# Block lengths to try in turn. Length 1 is a plain log-sum-exp, which is always exact.
 _LENGTHS = (32, 16, 4, 1)
 _FEW_TERMS = 2**14  # too few for blocks to repay their compilation
 
 
-@jax.jit
-def gaussian_pass(
-    values: Float[Array, "m lines"], x: Float[Array, " n"], y: Float[Array, " m"]
-) -> Float[Array, "n lines"]:
-    """log Σ_j exp(values_j - (x_i - y_j)²/2) for each line, with the longest blocks that are exact."""
+@functools.partial(jax.jit, static_argnames="whole")
+def gaussian_pass(values: Lines, x: Axis, y: Axis, whole: bool = True) -> Lines:
+    """log Σ_j exp(values_j - (x_i - y_j)²/2) for each line, with the longest blocks that are exact.
+
+    `whole` says whether to try the whole axis as one block.
+    """
     longest = max(len(x), len(y))
     if values.size * len(x) <= _FEW_TERMS:
         return _blocked_pass(longest, values, x, y)
-    counts = sorted({1, *(-(-longest // length) for length in _LENGTHS)})
+    counts = sorted({-(-longest // length) for length in ((longest,) * whole + _LENGTHS)})
     fixed_x, fixed_y = lax.stop_gradient((x, y))
     spans = [jnp.abs(_blocks(fixed_x, c)[1]).max() * jnp.abs(_blocks(fixed_y, c)[1]).max() for c in counts]
     choice = batch_max(jnp.argmax(jnp.stack(spans) <= headroom(x.dtype)))
@@ -43,19 +47,38 @@ def gaussian_pass(
 
 
 @custom_vmap
-def pooled_pass(
-    values: Float[Array, "m lines"], x: Float[Array, " n"], y: Float[Array, " m"]
-) -> Float[Array, "n lines"]:
-    """`gaussian_pass`, in which the members of a batch on shared axes are more lines. Not differentiable."""
-    return gaussian_pass(values, x, y)
+def quick_pass(values: Lines, x: Axis, y: Axis) -> Lines:
+    """`gaussian_pass` for the loop, and not differentiable. A batch on shared axes becomes more lines."""
+    return _hopeful_pass(values, x, y)
 
 
-@pooled_pass.def_vmap
+@quick_pass.def_vmap
 def _fold_batch(size: int, batched: list[bool], values: Array, x: Array, y: Array) -> tuple[Array, bool]:
     if any(batched[1:]):
-        return jax.vmap(gaussian_pass, [0 if varies else None for varies in batched])(values, x, y), True
-    passed = pooled_pass(jnp.moveaxis(values, 0, 1).reshape(len(y), -1), x, y)
+        return jax.vmap(_hopeful_pass, [0 if varies else None for varies in batched])(values, x, y), True
+    passed = quick_pass(jnp.moveaxis(values, 0, 1).reshape(len(y), -1), x, y)
     return jnp.moveaxis(passed.reshape(len(x), size, -1), 1, 0), True
+
+
+def _hopeful_pass(values: Lines, x: Axis, y: Axis) -> Lines:
+    """One plain matrix product, and blocks only if underflow may have cost it a digit."""
+    if values.size * len(x) <= _FEW_TERMS or len(x) * len(y) > 4 * TILE:
+        return gaussian_pass(values, x, y)
+    # Both factors are lifted into the upper half of the exponent's range, which would otherwise go unused.
+    info = jnp.finfo(values.dtype)
+    lift = 2.0 ** ((info.maxexp - len(y).bit_length() - 1) // 2)
+
+    def lifted_exp(exponent: Array) -> Array:
+        half = jnp.exp(exponent / 2)
+        return half * lift * half
+
+    top = values.max(axis=0, keepdims=True)
+    sums = dot(lifted_exp(-((x[:, None] - y[None]) ** 2) / 2), lifted_exp(values - top))
+    return lax.cond(
+        batch_max(sums.min() < len(y) * lift * float(info.tiny / info.eps)),
+        lambda: gaussian_pass(values, x, y, whole=False),
+        lambda: top + 2 * jnp.log(jnp.sqrt(sums) / lift),
+    )
 
 
 def _blocks(axis: Float[Array, " n"], count: int) -> tuple[Float[Array, " p"], Float[Array, "p u"]]:
@@ -86,8 +109,8 @@ def _blocked_pass(
             return (outputs + jnp.log(sums))[:, 0]
         output_top = lax.stop_gradient(outputs).max(axis=1)
         terms = sums * jnp.exp(outputs - output_top[:, None])
-        # XLA's CPU reduction over a middle axis can be 30 times slower than this product.
-        return output_top + jnp.log(einsum("q,pqul->pul", jnp.ones(len(w), terms.dtype), terms))
+        # XLA's CPU reduction is 30 times slower with an axis of length 1 after the one that it sums.
+        return output_top + jnp.log(terms.reshape(*terms.shape[:2], -1).sum(axis=1)).reshape(output_top.shape)
 
     x_centres, u = _blocks(x, count)
     width = len(w) * (max(u.shape[1], w.shape[1]) * lines + u.shape[1] * w.shape[1])

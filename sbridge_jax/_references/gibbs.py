@@ -105,8 +105,8 @@ class Gibbs(Reference):
         targets, every_pair = _tame(y, b, 64), jax.vmap(jax.vmap(one, (None, 0)), (0, None))
         costs = map_tiles(lambda tile: every_pair(tile, targets), _tame(x, a, 32), y.size)
         message = (
-            "The points are too far from the origin for float32, and a Gibbs cost cannot be assumed to ignore "
-            "a shift. Subtract a common centre from both snapshots, or use float64."
+            "The points are too far from the origin for float32, and a Gibbs cost cannot be assumed to "
+            "ignore a shift. Subtract a common centre from both snapshots, or use float64."
         )
         return costs, [Fault(_rounded_away(start, a) | _rounded_away(end, b), Status.precision, message)]
 

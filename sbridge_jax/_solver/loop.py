@@ -116,7 +116,9 @@ def iterate(system: System, settings: Settings, start: Potentials | None) -> Sol
     history = jnp.full((settings.history, len(zeros)), jnp.nan, one.dtype)
     zero, never = jnp.int32(0), one * jnp.inf
     solution = Solution(zeros, jnp.int32(ABSORB), never, zero, history)
-    stage = _Stage(solution, unknown, settings.method.start(unknown), zero, zero, never, zero, jnp.array(False))
+    stage = _Stage(
+        solution, unknown, settings.method.start(unknown), zero, zero, never, zero, jnp.array(False)
+    )
     state = _State(stage, unknown, hottest if start is None else one, unknown)
     # Members that have finished hold themselves still. JAX would copy the whole state to do it for them.
     state = lax.while_loop(lambda state: batch_max(state.stage.solution.status < 0), run_stage, state)
@@ -144,7 +146,9 @@ def _advance(
     else:
         hopeless = (sweep.noise >= tol) | (stalled > _PATIENCE + stage.steps // 2)
     stage_tol = jnp.maximum(jnp.minimum(1e-2, 10 * settings.tol), 3 * sweep.noise)
-    stage_over = (sweep.error <= stage_tol) | (stage.steps >= _STAGE_STEPS) | (steps + 1 >= settings.max_steps)
+    stage_over = (
+        (sweep.error <= stage_tol) | (stage.steps >= _STAGE_STEPS) | (steps + 1 >= settings.max_steps)
+    )
 
     status = jnp.int32(SWEEP)
     for condition, outcome in reversed([

@@ -111,10 +111,10 @@ class LBFGS(Method):
         secants, base = memory
         step, gradient, last = sweep.step, sweep.gradient, jnp.where(turn.first, 0, base.move)
         change, step_change = gradient - base.gradient, base.step - step
-        descent, curvature, stiffness, radius = reduce_together(
-            sums=[-base.gradient * last, change * last, change * step_change],
-            maxima=[jnp.maximum(2 * jnp.abs(last), jnp.abs(step))],
+        descent, curvature, stiffness, last_length = reduce_together(
+            sums=[-base.gradient * last, change * last, change * step_change], maxima=[jnp.abs(base.move)]
         )
+        radius = jnp.maximum(jnp.where(turn.first, 0, 2 * last_length), sweep.longest)
         # Only slopes are compared: in float32 the dual's value stops resolving progress long before they do.
         accepted = turn.first | turn.plain | (base.retreats < 0) | (curvature < 1.9 * descent)
         give_up = ~accepted & (base.retreats >= 5)
@@ -151,18 +151,25 @@ def _record(
     """Overwrite the oldest secant. A whole batch writes to one slot, which is far cheaper than a scatter."""
     slot = lax.rem(tick, jnp.int32(len(secants.inverse)))
     newest = jnp.where(learns, jnp.stack([move, step_change]), 0)
-    vectors = lax.dynamic_update_slice_in_dim(secants.vectors, newest, 2 * slot, 0, allow_negative_indices=False)
+    vectors = lax.dynamic_update_slice_in_dim(
+        secants.vectors, newest, 2 * slot, 0, allow_negative_indices=False
+    )
     on_moves, on_steps = jnp.where(learns, _project(vectors, change), 0)
     new = jnp.arange(len(secants.inverse)) == slot
     crossing = new[:, None] | new[None]
     inverse = jnp.where(crossing | forgets, 0, secants.inverse)
-    column = jnp.where(learns, (new - (inverse * on_moves[None]).sum(axis=1)) / curvature, 0)
+    column = jnp.where(learns, (new - _times(inverse, on_moves)) / curvature, 0)
     products = jnp.where(new[None], on_steps[:, None], on_steps[None])
     return _Secants(
         vectors,
         jnp.where(new[None], column[:, None], inverse),
         jnp.where(crossing, products, secants.products),
     )
+
+
+def _times(matrix: Float[Array, "memory memory"], vector: Float[Array, " memory"]) -> Float[Array, " memory"]:
+    """Written out, because a batch of tiny reductions is slow."""
+    return sum((matrix[:, k] * vector[k] for k in range(1, len(vector))), matrix[:, 0] * vector[0])
 
 
 def _project(vectors: Float[Array, "slots n"], onto: Vector) -> Float[Array, "2 memory"]:
@@ -176,11 +183,11 @@ def _direction(secants: _Secants, scale: Scalar, sweep: Sweep) -> Vector:
     """
     vectors, inverse, products = secants
     on_moves, on_steps = _project(vectors, sweep.gradient)
-    shares = (inverse * on_moves[None]).sum(axis=1)
-    diagonal = jnp.where(jnp.eye(len(inverse), dtype=bool), inverse, 0).sum(axis=1)
+    shares = _times(inverse, on_moves)
+    diagonal = _times(jnp.where(jnp.eye(len(inverse), dtype=bool), inverse, 0), jnp.ones_like(shares))
     source = shares / jnp.where(diagonal > 0, diagonal, 1)
-    source += scale * ((products * shares[None]).sum(axis=1) - on_steps)
-    back = (inverse * source[:, None]).sum(axis=0)
+    source += scale * (_times(products, shares) - on_steps)
+    back = _times(inverse.T, source)
 
     def combine(of_moves: Array, of_steps: Array) -> Vector:
         return dot(jnp.stack([of_moves, of_steps], axis=1).ravel(), vectors)

@@ -18,8 +18,9 @@ _FAILURES = {
         "`init`. With throw=False, `bridge.error` shows how far it got."
     ),
     Status.precision: (
-        "Rounding keeps the error above tol: the problem needs more precision than its dtype has. Use float64 "
-        "(jax.config.update('jax_enable_x64', True), with float64 input), or raise tol or epsilon."
+        "Rounding keeps the error above tol: the problem needs more precision than its dtype has. Use "
+        "float64 (jax.config.update('jax_enable_x64', True), with float64 input), or raise tol or "
+        "epsilon."
     ),
     Status.infeasible: (
         "The problem is infeasible: no plan that avoids the forbidden moves has these marginals. "

@@ -21,15 +21,12 @@ class Meter:
         lax.cond(steps % _EVERY == 1, lambda: jax.debug.callback(self._show, steps, error), lambda: None)
 
     def close(self, steps: Array, error: Array) -> None:
-        jax.debug.callback(self._finish, batch_max(steps), batch_max(error))
+        jax.debug.callback(self._show, batch_max(steps), batch_max(error), True)
 
-    def _show(self, steps: Array, error: Array) -> tqdm:
-        if self._bar is None:
-            self._bar = tqdm(desc="Solving", unit=" steps")
-        self._bar.set_postfix_str(f"error {float(error):.1e}", refresh=False)
-        self._bar.update(max(0, int(steps) - self._bar.n))
-        return self._bar
-
-    def _finish(self, steps: Array, error: Array) -> None:
-        self._show(steps, error).close()
-        self._bar = None
+    def _show(self, steps: Array, error: Array, last: bool = False) -> None:
+        bar = tqdm(desc="Solving", unit=" steps") if self._bar is None else self._bar
+        bar.set_postfix_str(f"error {float(error):.1e}", refresh=False)
+        bar.update(max(0, int(steps) - bar.n))
+        self._bar = None if last else bar
+        if last:
+            bar.close()

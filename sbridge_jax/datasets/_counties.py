@@ -33,7 +33,7 @@ def us_counties() -> Counties:
     >>> str(counties.name[counties.population_2019.argmax()])
     'Los Angeles County'
     """
-    path = importlib.resources.files(__package__) / "us_counties.csv.gz"
+    path = importlib.resources.files("sbridge_jax.datasets") / "us_counties.csv.gz"
     _, *rows = csv.reader(gzip.decompress(path.read_bytes()).decode().splitlines())
     fips, name, state, longitude, latitude, before, after = map(np.array, zip(*rows, strict=True))
     longitude, latitude = longitude.astype(float), latitude.astype(float)

@@ -6,21 +6,21 @@ from scipy.special import logsumexp
 
 import sbridge_jax as sb
 from sbridge_jax._kernels import gaussian
-from sbridge_jax._kernels.passes import gaussian_pass
+from sbridge_jax._kernels.passes import gaussian_pass, quick_pass
 from tests.oracles import action, assert_solves
 
 
-@pytest.mark.parametrize("spacing", [0.02, 0.1, 0.3, 0.7, 2.0, 9.0])
-def test_a_pass_is_exact_however_far_the_mass_moves(dtype, spacing):
-    rng = np.random.default_rng(0)
+@pytest.mark.parametrize("one_pass", [gaussian_pass, quick_pass])
+@pytest.mark.parametrize("spacing", [0.02, 0.1, 0.15, 0.3, 0.7, 2.0, 9.0])
+def test_a_pass_is_exact_however_far_the_mass_moves(dtype, spacing, one_pass):
+    rng, eps = np.random.default_rng(0), np.finfo(dtype).eps
     x, y = spacing * np.arange(70), spacing * np.cumsum(rng.uniform(0.5, 1.5, 90))[::-1]
-    values = rng.normal(size=(90, 5)) * [0, 1, 30, 300, 1]
-    values[1:, 4] = -1e30
-    expected = logsumexp(values[None] - action(x, y)[..., None], axis=1)
-    result = gaussian_pass(*(jnp.asarray(array, dtype) for array in (values, x, y)))
-    np.testing.assert_allclose(
-        result, expected, rtol=30 * np.finfo(dtype).eps, atol=3e3 * np.finfo(dtype).eps
-    )
+    lone = np.where(np.arange(90)[:, None] == [0, 30, 89], 0, -1e30)
+    ramps = [np.linspace(0, height, 90)[:, None] * [1, -1, 0] for height in (30, 100, 130, 900)]
+    for values in lone, rng.normal(size=(90, 3)) * [1, 30, 300], *ramps:
+        expected = logsumexp(values[None] - action(x, y)[..., None], axis=1)
+        result = jax.jit(one_pass)(*(jnp.asarray(array, dtype) for array in (values, x, y)))
+        np.testing.assert_allclose(result, expected, rtol=30 * eps, atol=3e3 * eps)
 
 
 @pytest.mark.parametrize("scale", [1.0, 300.0])
