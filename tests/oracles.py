@@ -45,7 +45,8 @@ def assert_solves(bridge, costs, a, b, epsilon):
     assert bridge.converged
     assert np.abs(plan - expected).sum() < (5e-3 if single else 1e-6)
     np.testing.assert_allclose(bridge.cost, cost, rtol=1e-3 if single else 1e-6, atol=1e-6 * min(epsilon, 1))
-    error = max(np.abs(plan.sum(axis) - expected.sum(axis)).sum() for axis in (0, 1))
+    masses = [np.array(mass, float).ravel() for mass in (b, a)]
+    error = max(np.abs(plan.sum(axis) - mass / mass.sum()).sum() for axis, mass in enumerate(masses))
     assert error <= bridge.error + 1e-12 and bridge.error <= (1e-3 if single else 1e-8)
 
 

@@ -38,7 +38,7 @@ class Absorbed(NamedTuple):
     log_pull: Callable[[Vector], Vector]
     log_push: Callable[[Vector], Vector]
     span: float
-    stranded: Flag  # some row with mass reaches no column with mass
+    stranded: Flag  # some mass has nowhere to go, or nowhere to come from
 
 
 class Tilted(NamedTuple):

@@ -92,7 +92,8 @@ def _absorb(log_kernel: LogMatrix, log_weight: Vector, counted: Array, a: Vector
     """
     row_top = (log_kernel + log_weight[None]).max(axis=1)
     row = -_finite_or_zero(row_top)
-    column = -_finite_or_zero((log_kernel + jnp.where(counted, row, -jnp.inf)[:, None]).max(axis=0))
+    column_top = (log_kernel + jnp.where(counted, row, -jnp.inf)[:, None]).max(axis=0)
+    column = -_finite_or_zero(column_top)
     matrix = jnp.exp(jnp.minimum(log_kernel + (row[:, None] + column[None]), 1))
     tiny = jnp.finfo(matrix.dtype).tiny
 
@@ -102,7 +103,7 @@ def _absorb(log_kernel: LogMatrix, log_weight: Vector, counted: Array, a: Vector
         lambda g: jnp.log(jnp.maximum(dot(matrix, _scaling(g, b)), tiny)),
         lambda f: jnp.log(jnp.maximum(dot(_scaling(f, a), matrix), tiny)),
         0.85 * headroom(matrix.dtype),
-        ((row_top == -jnp.inf) & (a > 0)).any(),
+        ((row_top == -jnp.inf) & (a > 0)).any() | ((column_top == -jnp.inf) & (b > 0)).any(),
     )
 
 

@@ -1,5 +1,7 @@
 """A progress bar that compiled code can drive."""
 
+import functools
+
 import jax
 from jax import lax
 from jaxtyping import Array
@@ -21,9 +23,9 @@ class Meter:
         lax.cond(steps % _EVERY == 1, lambda: jax.debug.callback(self._show, steps, error), lambda: None)
 
     def close(self, steps: Array, error: Array) -> None:
-        jax.debug.callback(self._show, batch_max(steps), batch_max(error), True)
+        jax.debug.callback(functools.partial(self._show, last=True), batch_max(steps), batch_max(error))
 
-    def _show(self, steps: Array, error: Array, last: bool = False) -> None:
+    def _show(self, steps: Array, error: Array, *, last: bool = False) -> None:
         bar = tqdm(desc="Solving", unit=" steps") if self._bar is None else self._bar
         bar.set_postfix_str(f"error {float(error):.1e}", refresh=False)
         bar.update(max(0, int(steps) - bar.n))
