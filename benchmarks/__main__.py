@@ -34,6 +34,12 @@ def summary(row, results):
     ]
 
 
+def patience(results, timeout):
+    """A peer is stopped once it cannot be the best, with ten seconds' grace for compiling."""
+    peers = [result.warm for name, result in results.items() if name != OURS and not result.note]
+    return min(timeout, 10 + 3 * min(peers, default=timeout))
+
+
 def details(row, name, result):
     if not np.isfinite(result.warm):
         return [row, name, "", "", "", "", result.note]
@@ -59,7 +65,7 @@ def main():
     for row in options.rows or ROWS:
         results = {}
         for name in (name for name in SOLVERS if name == OURS or options.solvers in name):
-            results[name] = isolated(measure, (row, name, options.seed), options.timeout)
+            results[name] = isolated(measure, (row, name, options.seed), patience(results, options.timeout))
             every.append(details(row, name, results[name]))
             print(*every[-1], sep="  ", flush=True)
         summaries.append(summary(row, results))

@@ -30,13 +30,14 @@ class Absorbed(NamedTuple):
 
     `log_pull` maps a potential on the columns to the log of its mass-weighted sum along each row, and
     `log_push` goes the other way. Both are exact while no log of a mass-weighted input exceeds `span`
-    and no log of a row's sum falls below `-span`.
+    and no log of a row's sum falls below `-span`. `returns` takes f, g and the g that would match b.
     """
 
     row: Vector
     column: Vector
     log_pull: Callable[[Vector], Vector]
     log_push: Callable[[Vector], Vector]
+    returns: Callable[[Vector, Vector, Vector], Vector]  # Σ_i plan_ij² / a_i b_j, or zeros if that is dear
     span: float
     stranded: Flag  # some mass has nowhere to go, or nowhere to come from
 
@@ -116,6 +117,7 @@ def unabsorbed(
         jnp.zeros_like(b),
         lambda g: pull(g, b),
         lambda f: push(f, a),
+        lambda f, g, matched: jnp.zeros_like(g),
         math.inf,
         jnp.array(False),
     )

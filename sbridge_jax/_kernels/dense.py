@@ -97,11 +97,15 @@ def _absorb(log_kernel: LogMatrix, log_weight: Vector, counted: Array, a: Vector
     matrix = jnp.exp(jnp.minimum(log_kernel + (row[:, None] + column[None]), 1))
     tiny = jnp.finfo(matrix.dtype).tiny
 
+    def returns(f: Vector, g: Vector, matched: Vector) -> Vector:
+        return ((matrix * _scaling(f, jnp.sqrt(a))[:, None]) ** 2).sum(axis=0) * _scaling(g + matched, b)
+
     return Absorbed(
         row,
         column,
         lambda g: jnp.log(jnp.maximum(dot(matrix, _scaling(g, b)), tiny)),
         lambda f: jnp.log(jnp.maximum(dot(_scaling(f, a), matrix), tiny)),
+        returns,
         0.85 * headroom(matrix.dtype),
         ((row_top == -jnp.inf) & (a > 0)).any() | ((column_top == -jnp.inf) & (b > 0)).any(),
     )

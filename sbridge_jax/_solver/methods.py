@@ -12,6 +12,10 @@ from .._arrays import Flag, Scalar, choose, dot, reduce_together
 from .._kernels.base import Vector
 from .system import Sweep
 
+# Measuring `Sweep.returns` costs a sweep or two, which a short solve would not repay.
+_JACOBI_AFTER, _JACOBI_EVERY = 24, 8
+_GAVE_UP = -2  # in place of a count of retreats: back at the base, from where the plain step is next
+
 
 class Turn(NamedTuple):
     """The circumstances of one move."""
@@ -74,6 +78,7 @@ class _Base(NamedTuple):
     gradient: Vector
     move: Vector  # from there to the present trial
     retreats: Int[Array, ""]  # since then; negative if the present trial needs no test
+    returns: Vector  # as last measured
     scale: Scalar  # of the plain step, as a guess at the inverse Hessian
 
 
@@ -103,13 +108,20 @@ class LBFGS(Method):
         zero = jnp.zeros_like(unknown)
         square = jnp.zeros_like(unknown, shape=(self.memory, self.memory))
         secants = _Secants(jnp.zeros_like(unknown, shape=(2 * self.memory, len(unknown))), square, square)
-        return secants, _Base(zero, zero, zero, jnp.int32(-1), jnp.ones_like(unknown[0]))
+        return secants, _Base(zero, zero, zero, jnp.int32(-1), zero, jnp.ones_like(unknown[0]))
 
     def move(
         self, memory: tuple[_Secants, _Base], sweep: Sweep, turn: Turn
     ) -> tuple[Vector, tuple[_Secants, _Base]]:
         secants, base = memory
-        step, gradient, last = sweep.step, sweep.gradient, jnp.where(turn.first, 0, base.move)
+        returns = lax.cond(
+            (turn.tick >= _JACOBI_AFTER) & (turn.tick % _JACOBI_EVERY == 0),
+            lambda: jnp.nan_to_num(sweep.returns()).clip(0, 1),
+            lambda: base.returns,
+        )
+        returns = jnp.where(turn.first, 0, returns)
+        step = _jacobi_step(sweep, returns)
+        gradient, last = sweep.gradient, jnp.where(turn.first, 0, base.move)
         change, step_change = gradient - base.gradient, base.step - step
         descent, curvature, stiffness, last_length = reduce_together(
             sums=[-base.gradient * last, change * last, change * step_change], maxima=[jnp.abs(base.move)]
@@ -124,18 +136,32 @@ class LBFGS(Method):
         scale = jnp.where(learns & (stiffness > 0), jnp.maximum(curvature / stiffness, 1), base.scale)
         scale = jnp.where(forgets, 1, scale)
 
-        direction = _direction(secants, scale, sweep)
+        direction = _direction(secants, scale, sweep._replace(step=step))
         # On a plateau the slope does not change, and only ever longer moves get across.
         direction = jnp.where(~curved & (descent > 0), 2 * last + step, direction)
         slope, length = reduce_together(sums=[direction * gradient], maxima=[jnp.abs(direction)])
-        downhill = ~turn.plain & (slope < 0)
-        direction = jnp.where(downhill, direction * jnp.minimum(1, jnp.maximum(radius, 8) / length), step)
+        downhill = ~turn.plain & (base.retreats != _GAVE_UP) & (slope < 0)
+        direction = jnp.where(
+            downhill, direction * jnp.minimum(1, jnp.maximum(radius, 8) / length), sweep.step
+        )
 
-        shorter = jnp.where(give_up, base.step, jnp.clip(descent / curvature, 0.1, 0.7) * last)
-        onward = _Base(step, gradient, direction, jnp.where(downhill, jnp.int32(0), -1), scale)
-        back = _Base(base.step, base.gradient, shorter, jnp.where(give_up, -1, base.retreats + 1), scale)
+        shorter = jnp.where(give_up, 0, jnp.clip(descent / curvature, 0.1, 0.7) * last)
+        onward = _Base(step, gradient, direction, jnp.where(downhill, jnp.int32(0), -1), returns, scale)
+        back = _Base(
+            base.step, base.gradient, shorter, jnp.where(give_up, _GAVE_UP, base.retreats + 1), returns, scale
+        )
         base = choose(turn.counts, choose(accepted, onward, back), base)
         return jnp.where(accepted, direction, shorter - last), (secants, base)
+
+
+def _jacobi_step(sweep: Sweep, returns: Vector) -> Vector:
+    """The plain step, lengthened where most of a point's mass comes from places that feed only it.
+
+    Near the solution this divides by the diagonal of the Jacobian. Far from it, the logarithm and the
+    error keep the step short.
+    """
+    slack = 1 - returns + 100 * jnp.finfo(returns.dtype).eps + sweep.error
+    return sweep.step + returns * jnp.sign(sweep.step) * jnp.log1p(jnp.abs(sweep.step) / slack)
 
 
 def _record(

@@ -53,8 +53,8 @@ class Pair(System):
                 row_noise, row_dual, low = reduce_together(
                     sums=[rounding_error(a, whole_f), a * whole_f], flags=[(f > absorbed.span) & (a > 0)]
                 )
-                noise, dual, error, drift, longest, high = reduce_together(
-                    sums=[rounding_error(b, whole_g), b * whole_g, jnp.abs(gradient), b * step],
+                noise, dual, error, surplus, drift, longest, high = reduce_together(
+                    sums=[rounding_error(b, whole_g), b * whole_g, jnp.abs(gradient), gradient, b * step],
                     maxima=[jnp.abs(step)],
                     flags=[g + log_mass(b) > absorbed.span],
                 )
@@ -64,8 +64,9 @@ class Pair(System):
                 return Sweep(
                     # A constant changes no plan. Left in, rounding would drive the potentials along it.
                     step=jnp.where(b > 0, step - drift, 0),
-                    gradient=gradient,
+                    gradient=gradient - b * surplus,
                     weight=b + jnp.maximum(gradient, 0),
+                    returns=lambda: absorbed.returns(f, g, matched),
                     longest=longest,
                     potentials=(whole_f, whole_g),
                     error=error,

@@ -20,6 +20,7 @@ class Sweep(NamedTuple):
     step: Vector  # the move of the plain iteration
     gradient: Vector  # of the convex function that the solution minimises
     weight: Vector  # the larger of the mass and the marginal
+    returns: Callable[[], Vector]  # how much of each entry of the unknown a plain step leaves in place
     longest: Scalar  # the largest entry of `step`
     potentials: Potentials  # one for each snapshot
     error: Scalar  # the largest L1 error in a marginal of those potentials' plan
