@@ -7,9 +7,9 @@ import platform
 
 import numpy as np
 
-from .measure import isolated, measure
+from .measure import isolated, measure, solvers_for
 from .report import duration, publish, table
-from .solvers import OURS, SOLVERS
+from .solvers import OURS
 from .workloads import ROWS
 
 
@@ -35,9 +35,9 @@ def summary(row, results):
 
 
 def patience(results, timeout):
-    """A peer is stopped once it cannot be the best, with ten seconds' grace for compiling."""
+    """A peer is stopped once it cannot be the best, with fifteen seconds' grace for compiling."""
     peers = [result.warm for name, result in results.items() if name != OURS and not result.note]
-    return min(timeout, 10 + 3 * min(peers, default=timeout))
+    return min(timeout, 15 + 3 * min(peers, default=timeout))
 
 
 def details(row, name, result):
@@ -64,7 +64,7 @@ def main():
     summaries, every = [], []
     for row in options.rows or ROWS:
         results = {}
-        for name in (name for name in SOLVERS if name == OURS or options.solvers in name):
+        for name in (name for name in solvers_for(row) if name == OURS or options.solvers in name):
             results[name] = isolated(measure, (row, name, options.seed), patience(results, options.timeout))
             every.append(details(row, name, results[name]))
             print(*every[-1], sep="  ", flush=True)

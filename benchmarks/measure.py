@@ -9,7 +9,7 @@ import time
 import numpy as np
 from scipy.special import logsumexp
 
-from .solvers import SOLVERS, TOL
+from . import solvers, training
 from .workloads import ROWS
 
 
@@ -20,6 +20,10 @@ class Measurement:
     memory: float = np.nan  # peak resident megabytes of the whole process
     error: float = np.nan
     note: str = ""
+
+
+def solvers_for(row):
+    return training.SOLVERS if row == "training" else solvers.SOLVERS
 
 
 def timed(run, seconds=0.7, most=101):
@@ -36,12 +40,14 @@ def timed(run, seconds=0.7, most=101):
 def measure(row, solver, seed):
     """The measurement and, as a second part that is not held to the time limit, its checked error."""
     workload = ROWS[row][0](np.random.default_rng(seed))
-    output, measurement = timed(SOLVERS[solver](workload))
+    output, measurement = timed(solvers_for(row)[solver](workload))
     yield measurement
     with np.errstate(all="ignore"):
-        measurement.error = marginal_error(workload, output)
-    if not measurement.error <= TOL:
+        measurement.error = marginal_error(workload, output[:2])
+    if not measurement.error <= solvers.TOL:
         measurement.note = "missed the tolerance"
+    elif row == "training" and not (off := training.gradient_error(workload, *output[1:3])) <= 0.01:
+        measurement.note = f"gradient {off:.1%} off"
     yield measurement
 
 

@@ -43,7 +43,7 @@ def ours(workload):
     return compiled(workload, solve_one)
 
 
-def ott_solver(workload, kernel=False, momentum=None, anderson=False, tuned=True):
+def ott_solver(workload, kernel=False, momentum=None, anderson=False, tuned=True, **more):
     """A function from (a, b, x, y) to OTT's output."""
     from ott.geometry import geometry, grid, pointcloud
     from ott.problems.linear import linear_problem
@@ -56,7 +56,7 @@ def ott_solver(workload, kernel=False, momentum=None, anderson=False, tuned=True
         options["momentum"] = acceleration.Momentum(value=momentum)
     if anderson:
         options["anderson"] = acceleration.AndersonAcceleration(memory=5, refresh_every=1)
-    solver, epsilon = sinkhorn.Sinkhorn(threshold=TOL, **options), 2 * workload.epsilon
+    solver, epsilon = sinkhorn.Sinkhorn(threshold=TOL, **options | more), 2 * workload.epsilon
 
     def solve_one(a, b, x, y):
         if len(workload.axes) > 1:

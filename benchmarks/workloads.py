@@ -79,5 +79,6 @@ ROWS = {
     "batch": (lambda rng: batch(rng, 0.8), 10),
     "batch-cold": (lambda rng: batch(rng, 0.1), 5),
     "minibatch": (minibatch, 5),
+    "training": (minibatch, 8),
     "small": (small, 1),
 }

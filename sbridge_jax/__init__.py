@@ -4,6 +4,9 @@ from . import datasets
 from ._bridge.bridge import Bridge
 from ._bridge.solve import solve
 from ._failures import BridgeError, Status
+from ._learn.divergence import divergence
+from ._learn.evidence import Flows, Holdout, NoDrift
+from ._learn.fit import Fit, fit
 from ._references.brownian import Brownian
 from ._references.gibbs import Gibbs
 from ._snapshots import Cloud, Grid
@@ -15,10 +18,16 @@ __all__ = [
     "BridgeError",
     "Brownian",
     "Cloud",
+    "Fit",
+    "Flows",
     "Gibbs",
     "Grid",
+    "Holdout",
+    "NoDrift",
     "Sinkhorn",
     "Status",
     "datasets",
+    "divergence",
+    "fit",
     "solve",
 ]

@@ -60,6 +60,14 @@ class Split(NamedTuple):
         lost = lax.stop_gradient(self.remainder - remainder.reshape(lift))
         return (self.rounded - rounded.reshape(lift)) + lost
 
+    def astype(self, dtype: Any) -> "Split":
+        rounded = self.rounded.astype(dtype)
+        return (
+            Split(rounded, (self.remainder + lax.stop_gradient(self.rounded - rounded)).astype(dtype))
+            if rounded.dtype != self.rounded.dtype
+            else self
+        )
+
     def at(self, index: Any) -> "Split":
         return Split(self.rounded[index], self.remainder[index])
 
@@ -167,6 +175,11 @@ def _tiles(rows: Any, width: int, padding: str) -> Any:
         return padded.reshape(-1, height, *leaf.shape[1:])
 
     return jax.tree.map(tile, rows)
+
+
+def split_like(parts: Sequence[Array], joined: Array) -> tuple[Array, ...]:
+    """Undo `jnp.concatenate(parts)`."""
+    return tuple(jnp.split(joined, np.cumsum([len(part) for part in parts])[:-1]))
 
 
 def choose(condition: Flag, if_true: Tree, if_false: Tree) -> Tree:

@@ -26,11 +26,12 @@ class Status(enum.IntEnum):
     precision = 2
     infeasible = 3
     resolution = 4
-    invalid_mass = 5
-    invalid_points = 6
-    invalid_reference = 7
-    invalid_times = 8
-    invalid_option = 9
+    unidentified = 5
+    invalid_mass = 10
+    invalid_points = 11
+    invalid_reference = 12
+    invalid_times = 13
+    invalid_option = 14
 
 
 class BridgeError(RuntimeError):
@@ -76,6 +77,11 @@ class Verdict(eqx.Module):
             later = lax.select(fault.found, jnp.int32(index), later)
         outcomes = (*self.outcomes, *((fault.status, fault.message) for fault in faults))
         return Verdict(jnp.where(self.failed, self.index, later), outcomes)
+
+    def followed_by(self, other: "Verdict") -> "Verdict":
+        """This verdict, or if it is clean the other."""
+        later = jnp.where(other.failed, other.index + len(self.outcomes) - 1, 0)
+        return Verdict(jnp.where(self.failed, self.index, later), self.outcomes + other.outcomes[1:])
 
     @staticmethod
     def first_of(verdicts: Sequence["Verdict"]) -> "Verdict":

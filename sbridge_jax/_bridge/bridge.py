@@ -73,6 +73,13 @@ class Bridge(eqx.Module):
 
         A plan of more than `max_entries` entries is refused. `push` and `pull` never need it.
         """
+        return self._vouch(readouts.plan(self._leg_within(i, max_entries)))
+
+    def log_plan(self, i: int = 0, *, max_entries: int = MAX_PLAN) -> Float[Array, "n m"]:
+        """The logarithm of `plan(i)`, also where that underflows. Impossible moves give -inf."""
+        return self._vouch(readouts.log_plan(self._leg_within(i, max_entries)))
+
+    def _leg_within(self, i: int, max_entries: int) -> Leg:
         leg = self._leg(i)
         rows, columns = leg.link.kernel.shape
         if rows * columns > max_entries:
@@ -82,7 +89,7 @@ class Bridge(eqx.Module):
                 f"({gigabytes:.3g} GB), more than max_entries = {max_entries}. "
                 "Use push, pull or sample, which do not form it, or raise the limit: plan(max_entries=...)."
             )
-        return readouts.plan(leg)
+        return leg
 
     def push(self, w: Any, i: int = 0) -> Float[Array, "..."]:
         """`w @ plan(i)`, without forming the plan: where the mass weighted by `w` arrives.
@@ -91,7 +98,7 @@ class Bridge(eqx.Module):
         """
         leg, start, end = self._leg(i), self.snapshots[:-1][i], self.snapshots[1:][i]
         weights, extra = self._weights(w, start)
-        return readouts.push(leg, weights).reshape(*end.mass.shape, *extra)
+        return self._vouch(readouts.push(leg, weights)).reshape(*end.mass.shape, *extra)
 
     def pull(self, w: Any, i: int = 0) -> Float[Array, "..."]:
         """`plan(i) @ w`, without forming the plan. Divided by the mass, it is the mean of `w` on arrival.
@@ -101,7 +108,7 @@ class Bridge(eqx.Module):
         """
         leg, start, end = self._leg(i), self.snapshots[:-1][i], self.snapshots[1:][i]
         weights, extra = self._weights(w, end)
-        return readouts.pull(leg, weights).reshape(*start.mass.shape, *extra)
+        return self._vouch(readouts.pull(leg, weights)).reshape(*start.mass.shape, *extra)
 
     def log_factors(self, i: int = 0) -> tuple[Float[Array, "..."], Float[Array, "..."]]:
         """The logs of the Schrödinger factors φ̂ on snapshot `i` and φ on the next: plan = φ̂(x) K(x, y) φ(y).
@@ -109,7 +116,7 @@ class Bridge(eqx.Module):
         K is the transition density for `Brownian`, and exp(-cost / ε) for `Gibbs`. A constant can move
         between the factors; it is fixed so that log(φ / mass) has mean zero. Empty places give -inf.
         """
-        forward, backward = readouts.log_factors(self._leg(i))
+        forward, backward = self._vouch(readouts.log_factors(self._leg(i)))
         return forward.reshape(self.snapshots[:-1][i].mass.shape), backward.reshape(
             self.snapshots[1:][i].mass.shape
         )
@@ -135,11 +142,15 @@ class Bridge(eqx.Module):
         if isinstance(place.leg, Tracer) or not place.at_snapshot:
             raise ValueError(readouts.NO_GRID if self.legs[0].link.has_times else NO_TIMES)
         snapshot = self.snapshots[int(place.nearest)]
-        return snapshot.probabilities().reshape(snapshot.mass.shape)
+        return self._vouch(snapshot.probabilities().reshape(snapshot.mass.shape))
 
     def density(self, t: Any, points: Any) -> Float[Array, " k"]:
         """The probability density at `points` of shape `(k, d)`. At a `Grid`'s own time, its cells'."""
-        return self._settle(*readouts.density(self._single(), self._time(t), self._points(points)))
+        return self._settle(*readouts.density(self._single(), self._time(t), self._points(points), False))
+
+    def log_density(self, t: Any, points: Any) -> Float[Array, " k"]:
+        """The logarithm of `density`, also where that underflows."""
+        return self._settle(*readouts.density(self._single(), self._time(t), self._points(points), True))
 
     def drift(self, t: Any, points: Any) -> Float[Array, "k d"]:
         """The forward drift ε∇log φ at `points` of shape `(k, d)`: dX = drift dt + √ε dW."""
@@ -181,10 +192,12 @@ class Bridge(eqx.Module):
         return self._single().legs[i]
 
     def _time(self, t: Any) -> Split:
-        t = as_float(t, "t")
-        if t.shape != ():
-            raise ValueError(f"t must be a scalar, but has shape {t.shape}. For several times use jax.vmap.")
-        return split(t, self.cost.dtype)
+        t = t if isinstance(t, Split) else split(as_float(t, "t"), self.cost.dtype)
+        if t.rounded.shape != ():
+            raise ValueError(
+                f"t must be a scalar, but has shape {t.rounded.shape}. For several times use jax.vmap."
+            )
+        return t.astype(self.cost.dtype)
 
     def _in_space(self, place: Tree, dimension: int, name: str) -> Tree:
         if not self.legs[0].link.has_times:
@@ -196,7 +209,7 @@ class Bridge(eqx.Module):
         return jax.tree.map(lambda leaf: leaf.astype(self.cost.dtype), place)
 
     def _points(self, points: Any) -> Cloud:
-        cloud = Cloud(points)
+        cloud = points if isinstance(points, Cloud) else Cloud(points)
         return self._in_space(cloud, cloud.dimension, "points")
 
     def _grid(self, grid: Any) -> Grid:
@@ -212,4 +225,8 @@ class Bridge(eqx.Module):
         return weights.reshape(snapshot.mass.size, -1), weights.shape[len(shape) :]
 
     def _settle(self, value: Tree, verdict: Verdict) -> Tree:
-        return verdict.enforce(value) if self.throw else blank_if(verdict.failed, value)
+        return self._vouch(verdict.enforce(value)) if self.throw else blank_if(verdict.failed, value)
+
+    def _vouch(self, value: Tree) -> Tree:
+        """Make `value` wait for the check on the solve, which compiled code would otherwise drop."""
+        return blank_if(~self.converged, value) if self.throw and isinstance(self.status, Tracer) else value

@@ -32,6 +32,13 @@ def plan(leg: Leg) -> Float[Array, "n m"]:
 
 
 @jax.jit
+def log_plan(leg: Leg) -> Float[Array, "n m"]:
+    f, g, a, b = leg.ends
+    value = leg.link.kernel.log_matrix() + (f[:, None] + g[None]) + (log_mass(a)[:, None] + log_mass(b)[None])
+    return jnp.where((a[:, None] > 0) & (b[None] > 0), value, -jnp.inf)
+
+
+@jax.jit
 def push(leg: Leg, weights: Float[Array, "n k"]) -> Float[Array, "m k"]:
     return leg.ends.b[:, None] * jax.vmap(leg.link.kernel.tilt(*leg.ends).columns, 1, 1)(weights)
 
@@ -55,15 +62,24 @@ def log_factors(leg: Leg) -> tuple[Vector, Vector]:
 
 
 @jax.jit
-def kl(bridge: Bridge) -> tuple[Scalar, Verdict]:
+def cross_entropy(bridge: Bridge) -> tuple[Scalar, Verdict]:
+    """The part of `kl` that depends on the reference. It needs no cell volumes."""
     total, faults = bridge.cost / bridge.legs[0].link.epsilon, []
-    for (link, (_, _, a, b)), end in zip(bridge.legs, bridge.snapshots[1:], strict=True):
-        log_volumes = end.log_volumes()
+    for (link, ends), end in zip(bridge.legs, bridge.snapshots[1:], strict=True):
         log_totals, found = link.log_totals(end)
-        total += (a * log_totals).sum() + dot(b, jnp.where(b > 0, log_mass(b) - log_volumes, 0))
-        message = "kl needs cell volumes, and a grid with an axis of one cell has none."
-        faults += [Fault(jnp.isinf(log_volumes).any(), Status.resolution, message), *found]
+        total, faults = total + (ends.a * log_totals).sum(), faults + found
     return total, Verdict.of(faults)
+
+
+@jax.jit
+def kl(bridge: Bridge) -> tuple[Scalar, Verdict]:
+    log_volumes = [end.log_volumes() for end in bridge.snapshots[1:]]
+    total, verdict = cross_entropy(bridge)
+    for (_, (*_, b)), log_volume in zip(bridge.legs, log_volumes, strict=True):
+        total += dot(b, jnp.where(b > 0, log_mass(b) - log_volume, 0))
+    flat = jnp.isinf(jnp.concatenate(log_volumes)).any()
+    message = "kl needs cell volumes, and a grid with an axis of one cell has none."
+    return total, Verdict.of([Fault(flat, Status.resolution, message)]).followed_by(verdict)
 
 
 def _point_faults(place: Place, points: Cloud) -> list[Fault]:
@@ -76,16 +92,18 @@ def _inside(place: Place, at_limit: Array) -> Moment:
     return choose(at_limit, jax.tree.map(lambda part: jnp.full_like(part, 0.5), place.moment), place.moment)
 
 
-@jax.jit
-def density(bridge: Bridge, t: Split, points: Cloud) -> tuple[Float[Array, " k"], Verdict]:
+@eqx.filter_jit
+def density(bridge: Bridge, t: Split, points: Cloud, log: bool) -> tuple[Float[Array, " k"], Verdict]:
     place = locate(bridge.clock, t)
     moment = _inside(place, place.at_snapshot)
-    between = apply_to_one(
-        lambda leg: jnp.exp(leg.link.log_density(leg.ends, moment, points)), bridge.legs, place.leg
-    )
+    between = apply_to_one(lambda leg: leg.link.log_density(leg.ends, moment, points), bridge.legs, place.leg)
     observed = apply_to_one(lambda snapshot: snapshot.density(points), bridge.snapshots, place.nearest)
     message = "A Cloud has no density: t must lie strictly between the snapshots' times."
     singular = Fault(place.at_snapshot & jnp.isnan(observed).any(), Status.invalid_times, message)
+    if log:
+        observed = jnp.where(observed > 0, log_mass(observed), -jnp.inf)
+    else:
+        between = jnp.exp(between)
     return jnp.where(place.at_snapshot, observed, between), Verdict.of(
         [*_point_faults(place, points), singular]
     )

@@ -1,27 +1,26 @@
 """The entry point."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 from jax import lax
 
-from .._arrays import Scalar, Split, dot
-from .._failures import Fault, Verdict
-from .._references.base import Ends, Reference
-from .._snapshots import Snapshot, as_snapshot
+from .._arrays import Scalar, dot
+from .._failures import Verdict
+from .._references.base import Ends
 from .._solver.batch import run
 from .._solver.implicit import Anchor, implicit_potentials, nan_derivative_if, optimal_value
 from .._solver.loop import Settings, Solution
 from .._solver.methods import Method
+from .._solver.mirror import run_mirrored
 from .._solver.options import MAX_STEPS, make_settings, option_faults, status_faults
 from .._solver.pair import Pair
 from .._solver.system import Potentials
 from .bridge import Bridge
 from .legs import Leg, map_alike
-from .times import as_times, checked_times, durations
+from .problem import Problem, as_problem
+from .times import durations
 
 
 def solve(
@@ -61,12 +60,9 @@ def solve(
     >>> round(float(bridge.marginal(0.75) @ x), 3)
     0.5
     """
-    snapshots, reference, dtype = as_problem(marginals, reference)
-    settings = make_settings(dtype, method, tol, max_steps, history, progress)
-    starts = None if init is None else _starts(init, snapshots)
-    bridge, verdict = _solve(
-        snapshots, reference, as_times(times, len(snapshots), dtype), settings, starts, throw
-    )
+    problem = as_problem(marginals, reference, times)
+    settings = make_settings(problem.dtype, method, tol, max_steps, history, progress)
+    bridge, verdict = solve_problem(problem, settings, starts_from(init, problem), throw)
     if not throw:
         return bridge
     checked = verdict.enforce(unchecked := _outputs(bridge))
@@ -75,61 +71,32 @@ def solve(
 
 def _outputs(bridge: Bridge) -> list[Any]:
     """Every readout uses one of these, so a check on them cannot be optimised away."""
-    ends = [part for leg in bridge.legs for part in leg.ends]
-    return [bridge.status, bridge.error, bridge.steps, bridge.cost, bridge.history, *ends]
+    return [bridge.status, bridge.error, bridge.steps, bridge.cost, bridge.history]
 
 
-def as_problem(marginals: Any, reference: Any) -> tuple[tuple[Snapshot, ...], Reference, Any]:
-    """The snapshots and the reference, in the dtype that they promote to, and that dtype."""
-    if not isinstance(reference, Reference):
-        raise TypeError(
-            f"reference must be a process such as sb.Brownian(epsilon), not {type(reference).__name__}."
-        )
-    if isinstance(marginals, Snapshot) or len(marginals) < 2:
-        raise ValueError("marginals must be a sequence of at least two snapshots.")
-    snapshots = tuple(as_snapshot(value, f"marginals[{index}]") for index, value in enumerate(marginals))
-    leaves, structure = jax.tree.flatten((snapshots, reference))
-    dtype = jnp.promote_types(jnp.result_type(*filter(eqx.is_inexact_array, leaves)), jnp.float32)
-
-    def cast(leaf: Any) -> Any:
-        # A weak type is part of jit's key, so `1.0` and `jnp.float32(1)` would compile twice.
-        differs = eqx.is_inexact_array(leaf) and (leaf.dtype != dtype or getattr(leaf, "weak_type", False))
-        return lax.convert_element_type(leaf, dtype) if differs else leaf
-
-    return *jax.tree.unflatten(structure, map(cast, leaves)), dtype
-
-
-def check_problem(
-    snapshots: Sequence[Snapshot], reference: Reference, times: Split, settings: Settings
-) -> tuple[tuple[Snapshot, ...], Reference, Split, list[Fault]]:
-    """The problem with placeholders for whatever is invalid, and its faults."""
-    checked = [snapshot.checked(f"marginals[{index}]") for index, snapshot in enumerate(snapshots)]
-    (reference, reference_faults), (times, time_fault) = reference.checked(), checked_times(times)
-    faults = [fault for _, found in checked for fault in found]
-    faults += [*reference_faults, time_fault, *option_faults(settings)]
-    return tuple(snapshot for snapshot, _ in checked), reference, times, faults
-
-
-def _starts(init: Bridge, snapshots: Sequence[Snapshot]) -> list[tuple[Potentials, Scalar]]:
-    shapes, expected = ([snapshot.mass.shape for snapshot in group] for group in (init.snapshots, snapshots))
+def starts_from(init: Bridge | None, problem: Problem) -> list[tuple[Potentials, Scalar]] | None:
+    if init is None:
+        return None
+    shapes, expected = ([each.mass.shape for each in group.snapshots] for group in (init, problem))
     if shapes != expected:
         raise ValueError(f"init joins snapshots of shapes {shapes}, but marginals have shapes {expected}.")
     return [((leg.ends.f, leg.ends.g), leg.link.temperature) for leg in init.legs]
 
 
 @eqx.filter_jit
-def _solve(
-    snapshots: tuple[Snapshot, ...],
-    reference: Reference,
-    times: Split,
+def solve_problem(
+    problem: Problem,
     settings: Settings,
     starts: list[tuple[Potentials, Scalar]] | None,
     throw: bool,
+    mirror: bool = False,
 ) -> tuple[Bridge, Verdict]:
-    snapshots, reference, times, faults = check_problem(snapshots, reference, times, settings)
+    """The bridge, and the verdict that the caller must enforce. `mirror` is for equal snapshots."""
+    (snapshots, reference, times, _), faults = problem.checked()
+    faults += option_faults(settings)
 
-    def solve_leg(problem: tuple) -> tuple[Leg, Scalar, Solution, Verdict]:
-        start, end, duration, warm = problem
+    def solve_leg(leg: tuple) -> tuple[Leg, Scalar, Solution, Verdict]:
+        start, end, duration, warm = leg
         link, link_faults = reference.connect(start, end, duration)
         system = Pair(link.kernel, start.probabilities(), end.probabilities())
         invalid = Verdict.of([*faults, *link_faults]).failed
@@ -138,10 +105,14 @@ def _solve(
             warm = tuple((part * (warm[1] / link.temperature)).astype(duration.dtype) for part in warm[0])
         # A member with invalid input must not keep its batch waiting.
         limits = eqx.tree_at(lambda s: s.max_steps, settings, jnp.where(invalid, 1, settings.max_steps))
-        solution = run(*lax.stop_gradient((system, limits, warm)))
+        fixed, limits, warm = lax.stop_gradient((system, limits, warm))
+        if mirror:
+            solution, settled = run_mirrored(fixed, limits, reference.symmetric)
+        else:
+            solution, settled = run(fixed, limits, warm), jnp.array(False)
         solution = solution._replace(error=jnp.where(invalid, jnp.inf, solution.error))
         verdict = Verdict.of([*faults, *link_faults, *status_faults(solution.status)])
-        anchor = Anchor(solution, lax.stop_gradient(settings), verdict, throw)
+        anchor = Anchor(solution.potentials, solution.steps, verdict.failed, settled, throw)
         offset = dot(system.a, link.offsets[0]) + dot(system.b, link.offsets[1])
         cost = offset + link.epsilon * optimal_value(system, anchor, link.temperature)
         return Leg(link, Ends(*implicit_potentials(system, anchor), *system.masses)), cost, solution, verdict

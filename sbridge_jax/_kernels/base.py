@@ -37,9 +37,22 @@ class Absorbed(NamedTuple):
     column: Vector
     log_pull: Callable[[Vector], Vector]
     log_push: Callable[[Vector], Vector]
-    returns: Callable[[Vector, Vector, Vector], Vector]  # Σ_i plan_ij² / a_i b_j, or zeros if that is dear
+    returns: Callable[[Vector, Vector, Vector], Vector] | None  # Σ_i plan_ij² / a_i b_j, if that is cheap
     span: float
     stranded: Flag  # some mass has nowhere to go, or nowhere to come from
+
+
+# Ratios are near 1 at a solution. The bound keeps the derivatives of a failed solve finite.
+LEAST_RATIO = 1e-3
+
+
+class Means(NamedTuple):
+    """A plan's conditional means: for each row the mean of a vector on the columns, and the reverse."""
+
+    of_rows: Callable[[Vector], Vector]
+    of_columns: Callable[[Vector], Vector]
+    ratios: tuple[Vector, Vector]  # of the plan's marginals to the masses
+    returns: Callable[[], Vector] | None = None  # the diagonal of `of_rows` after `of_columns`, if cheap
 
 
 class Tilted(NamedTuple):
@@ -51,6 +64,15 @@ class Tilted(NamedTuple):
 
     rows: Callable[[Vector], Vector]
     columns: Callable[[Vector], Vector]
+    ratios: tuple[Vector, Vector]  # those two at w = 1
+
+    def means(self) -> Means:
+        left, right = (jnp.maximum(ratio, LEAST_RATIO) for ratio in self.ratios)
+        return Means(
+            lambda values: self.rows(values) / left,
+            lambda values: self.columns(values) / right,
+            (left, right),
+        )
 
 
 class Kernel(eqx.Module):
@@ -87,6 +109,10 @@ class Kernel(eqx.Module):
     ) -> Int[Array, " num"]:
         """For each row i, draw a column with probability proportional to K_ij exp(log_weight_j)."""
 
+    def held(self) -> "Kernel":
+        """The form to use for several applies in a row."""
+        return self
+
     def shared(self) -> "Kernel":
         """The form to iterate on when many problems use this kernel at once."""
         return self
@@ -98,14 +124,19 @@ class Kernel(eqx.Module):
 
     def tilt(self, f: Vector, g: Vector, a: Vector, b: Vector) -> Tilted:
         """The plan at potentials `f` and `g`, as linear maps."""
-        return Tilted(_conditional(self, f, g, a, b), _conditional(self.transpose(), g, f, b, a))
+        (rows, left), (columns, right) = _conditional(self, f, g, a, b), _conditional(self.transpose(), g, f, b, a)
+        return Tilted(rows, columns, (left, right))
+
+    def means(self, f: Vector, g: Vector, a: Vector, b: Vector) -> Means:
+        """`tilt(...).means()` in the form that is fastest to apply many times. Not differentiable."""
+        return self.tilt(f, g, a, b).means()
 
 
-def _conditional(kernel: Kernel, f: Vector, g: Vector, a: Vector, b: Vector) -> Callable[[Vector], Vector]:
+def _conditional(kernel: Kernel, f: Vector, g: Vector, a: Vector, b: Vector) -> tuple[Callable[[Vector], Vector], Vector]:
     log_sum, mean = jax.linearize(lambda potential: kernel.log_apply(potential, b), g)
     # The potential of a far massless row is large, and its rounding must not overflow.
     total = jnp.exp(jnp.minimum(f + log_sum, jnp.where(a > 0, 2 * headroom(f.dtype), 1)))
-    return lambda weights: total * mean(weights)
+    return lambda weights: total * mean(weights), total
 
 
 def unabsorbed(
@@ -117,7 +148,7 @@ def unabsorbed(
         jnp.zeros_like(b),
         lambda g: pull(g, b),
         lambda f: push(f, a),
-        lambda f, g, matched: jnp.zeros_like(g),
+        None,
         math.inf,
         jnp.array(False),
     )

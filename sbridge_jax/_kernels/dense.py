@@ -8,7 +8,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from .._arrays import LOG_ZERO, Scalar, dot, headroom, inverse_cdf, log_mass, map_tiles, unit_mass
 from .._batching import pooled
-from .base import Absorbed, Kernel, Summary, Tilted, Vector
+from .base import Absorbed, Kernel, Means, Summary, Tilted, Vector
 
 LogMatrix = Float[Array, "n m"]
 
@@ -59,9 +59,11 @@ class Dense(Kernel):
         return Summary(mean, variance, largest, (occupied & ~allowed).any(), jnp.zeros_like(mean))
 
     def absorb(self, g: Float[Array, " m"], a: Float[Array, " n"], b: Float[Array, " m"]) -> Absorbed:
-        if self.plain:
-            return _absorb(self.log_kernel, jnp.zeros(b.shape, b.dtype), jnp.ones(a.shape, bool), a, b)
-        return _absorb(self.log_kernel, jnp.where(b > 0, g + log_mass(b), -jnp.inf), a > 0, a, b)
+        if not self.plain:
+            return _absorb(self.log_kernel, jnp.where(b > 0, g + log_mass(b), -jnp.inf), a > 0, a, b)
+        absorbed = _absorb(self.log_kernel, jnp.zeros(b.shape, b.dtype), jnp.ones(a.shape, bool), a, b)
+        # Squares would halve the range, which a plain kernel needs all of.
+        return absorbed._replace(returns=None)
 
     def draw(
         self, key: PRNGKeyArray, rows: Int[Array, " num"], log_weight: Float[Array, " m"]
@@ -77,11 +79,23 @@ class Dense(Kernel):
         return Dense(self.log_kernel, plain=True)
 
     def tilt(self, f: Vector, g: Vector, a: Vector, b: Vector) -> Tilted:
-        matrix, left, right = _balanced(self.log_kernel, f, g, a, b)
-        return Tilted(
-            lambda weights: dot(matrix, weights * (b / right)) / left,
-            lambda weights: dot(weights * (a / left), matrix) / right,
-        )
+        return _tilted(*_balanced(self.log_kernel, f, g, a, b), a, b)
+
+    def means(self, f: Vector, g: Vector, a: Vector, b: Vector) -> Means:
+        matrix, *roots = _balanced(self.log_kernel, f, g, a, b)
+        means = _tilted(matrix, *roots, a, b).means()
+        scale = jnp.sqrt((b > 0) / means.ratios[1])[None]
+        return means._replace(returns=lambda: ((matrix * scale) ** 2).sum(axis=1) / means.ratios[0])
+
+
+def _tilted(matrix: LogMatrix, left: Vector, right: Vector, a: Vector, b: Vector) -> Tilted:
+    def rows(weights: Vector) -> Vector:
+        return dot(matrix, weights * (b / right)) / left
+
+    def columns(weights: Vector) -> Vector:
+        return dot(weights * (a / left), matrix) / right
+
+    return Tilted(rows, columns, (rows(jnp.ones_like(b)), columns(jnp.ones_like(a))))
 
 
 def _absorb(log_kernel: LogMatrix, log_weight: Vector, counted: Array, a: Vector, b: Vector) -> Absorbed:
@@ -90,21 +104,22 @@ def _absorb(log_kernel: LogMatrix, log_weight: Vector, counted: Array, a: Vector
     A row's largest entry is its largest term under `log_weight`, so near those weights no sum loses
     a term that matters to underflow.
     """
-    row_top = (log_kernel + log_weight[None]).max(axis=1)
+    flipped = log_kernel.T  # `returns` is several times faster along the last axis
+    row_top = (flipped + log_weight[:, None]).max(axis=0)
     row = -_finite_or_zero(row_top)
-    column_top = (log_kernel + jnp.where(counted, row, -jnp.inf)[:, None]).max(axis=0)
+    column_top = (flipped + jnp.where(counted, row, -jnp.inf)[None]).max(axis=1)
     column = -_finite_or_zero(column_top)
-    matrix = jnp.exp(jnp.minimum(log_kernel + (row[:, None] + column[None]), 1))
+    matrix = jnp.exp(jnp.minimum(flipped + (row[None] + column[:, None]), 1))
     tiny = jnp.finfo(matrix.dtype).tiny
 
     def returns(f: Vector, g: Vector, matched: Vector) -> Vector:
-        return ((matrix * _scaling(f, jnp.sqrt(a))[:, None]) ** 2).sum(axis=0) * _scaling(g + matched, b)
+        return ((matrix * _scaling(f, jnp.sqrt(a))[None]) ** 2).sum(axis=1) * _scaling(g + matched, b)
 
     return Absorbed(
         row,
         column,
-        lambda g: jnp.log(jnp.maximum(dot(matrix, _scaling(g, b)), tiny)),
-        lambda f: jnp.log(jnp.maximum(dot(_scaling(f, a), matrix), tiny)),
+        lambda g: jnp.log(jnp.maximum(dot(_scaling(g, b), matrix), tiny)),
+        lambda f: jnp.log(jnp.maximum(dot(matrix, _scaling(f, a)), tiny)),
         returns,
         0.85 * headroom(matrix.dtype),
         ((row_top == -jnp.inf) & (a > 0)).any() | ((column_top == -jnp.inf) & (b > 0)).any(),
@@ -125,12 +140,22 @@ def _balanced(
     Q overflows and the plan underflows where both masses are tiny; their geometric mean does neither.
     """
     left, right = jnp.sqrt(unit_mass(a)), jnp.sqrt(unit_mass(b))
-    log_a, log_b = lax.stop_gradient((log_mass(a)[:, None], log_mass(b)[None]))
     # A conditional probability is at most 1. Rounding breaks that for far massless points.
-    bound = jnp.minimum(1 - jnp.maximum(log_a, log_b), headroom(f.dtype) / 2)
-    bound = jnp.where(jnp.minimum(log_a, log_b) > LOG_ZERO, jnp.inf, bound)
-    log_density = jnp.minimum(log_kernel + (f[:, None] + g[None]), bound)
-    return jnp.exp(log_density + (jnp.log(left)[:, None] + jnp.log(right)[None])), left, right
+    caps = (jnp.where(mass > 0, 1 - 2 * jnp.log(root), headroom(f.dtype) / 2) for mass, root in ((a, left), (b, right)))
+    return _scaled_exp(log_kernel + (f[:, None] + g[None]), left, right, *caps), left, right
+
+
+@jax.custom_jvp
+def _scaled_exp(exponent: LogMatrix, left: Vector, right: Vector, row_cap: Vector, column_cap: Vector) -> LogMatrix:
+    capped = jnp.minimum(jnp.minimum(exponent, row_cap[:, None]), column_cap[None])
+    return jnp.exp(capped + jnp.log(left)[:, None] + jnp.log(right)[None])
+
+
+@_scaled_exp.defjvp
+def _differentiate_exp(primals: tuple, tangents: tuple) -> tuple[LogMatrix, LogMatrix]:
+    # Blind to the caps, so that the backward pass holds one matrix and not two.
+    matrix = _scaled_exp(*primals)
+    return matrix, matrix * tangents[0]
 
 
 def _scaling(potential: Vector, mass: Vector) -> Vector:

@@ -1,5 +1,6 @@
 """The kernel exp(-|x - y|²/2): between points, and axis by axis between lattices."""
 
+import functools
 from collections.abc import Callable
 
 import equinox as eqx
@@ -11,9 +12,9 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from .._arrays import LOG_ZERO, Scalar, dot, headroom, inverse_cdf, log_mass, map_tiles
 from .._batching import batch_max
 from .._sites import Lattice, Sites
-from .base import Absorbed, Kernel, Summary, Tilted, Vector, unabsorbed
+from .base import LEAST_RATIO, Absorbed, Kernel, Means, Summary, Tilted, Vector, unabsorbed
 from .dense import Dense
-from .passes import gaussian_pass, quick_pass
+from .passes import gaussian_pass, linearised_pass, quick_pass
 
 # The most entries of a kernel that is held in memory. Larger ones are streamed in tiles.
 MAX_DENSE = 2**28
@@ -60,7 +61,7 @@ class Pointwise(Kernel):
 
     def absorb(self, g: Float[Array, " m"], a: Float[Array, " n"], b: Float[Array, " m"]) -> Absorbed:
         if self._fits:
-            return Dense(self.log_matrix()).absorb(g, a, b)
+            return Dense(self.transpose().log_matrix().T).absorb(g, a, b)
         return unabsorbed(self.log_apply, self.transpose().log_apply, a, b)
 
     def draw(
@@ -74,13 +75,19 @@ class Pointwise(Kernel):
             len(y),
         )
 
+    def held(self) -> Kernel:
+        return Dense(self.log_matrix()) if self._fits else self
+
     def shared(self) -> Kernel:
         if isinstance(self.x, Lattice) and isinstance(self.y, Lattice):
             return Separable(self.x, self.y)
         return Dense(self.log_matrix(), plain=True) if self._fits else self
 
     def tilt(self, f: Vector, g: Vector, a: Vector, b: Vector) -> Tilted:
-        return Dense(self.log_matrix()).tilt(f, g, a, b) if self._fits else super().tilt(f, g, a, b)
+        return self.held().tilt(f, g, a, b) if self._fits else super().tilt(f, g, a, b)
+
+    def means(self, f: Vector, g: Vector, a: Vector, b: Vector) -> Means:
+        return self.held().means(f, g, a, b) if self._fits else super().means(f, g, a, b)
 
 
 class Separable(Kernel):
@@ -126,6 +133,25 @@ class Separable(Kernel):
     def absorb(self, g: Float[Array, " m"], a: Float[Array, " n"], b: Float[Array, " m"]) -> Absorbed:
         return unabsorbed(self._log_sum, self.transpose()._log_sum, a, b)
 
+    def means(self, f: Vector, g: Vector, a: Vector, b: Vector) -> Means:
+        (left, of_rows), (right, of_columns) = self._row_means(f, g, b), self.transpose()._row_means(g, f, a)
+        return Means(of_rows, of_columns, (left, right))
+
+    def _row_means(self, f: Vector, g: Vector, b: Vector) -> tuple[Vector, Callable[[Vector], Vector]]:
+        passes = []
+
+        def record(values: Array, x: Array, y: Array) -> Array:
+            passed, linear = linearised_pass(values, x, y)
+            passes.append(linear)
+            return passed
+
+        def mean(values: Vector) -> Vector:
+            in_turn, size = iter(passes), jnp.maximum(jnp.abs(values).max(), 1e-30)
+            return size * self._stages(values / size, lambda lines, *_: next(in_turn)(lines))[-1].ravel()
+
+        log_ratio = f + self._stages(g + log_mass(b), record)[-1].ravel()
+        return jnp.exp(log_ratio).clip(LEAST_RATIO, 1 / LEAST_RATIO), mean
+
     def draw(
         self, key: PRNGKeyArray, rows: Int[Array, " num"], log_weight: Float[Array, " m"]
     ) -> Int[Array, " num"]:
@@ -162,7 +188,11 @@ def _from_empty_cells(kernel: Separable, potential: Vector, mass: Vector, occupi
 
 @_from_empty_cells.def_jvp
 def _differentiate_empty_cells(primals: tuple, tangents: tuple) -> tuple[Vector, Vector]:
-    return eqx.filter_jvp(_empty_cell_term, primals, tangents)
+    def term(kernel: Separable, potential: Vector, mass: Vector, occupied: Vector) -> Vector:
+        compute = jax.checkpoint(functools.partial(_empty_cell_term, kernel, potential, mass))
+        return lax.cond(batch_max((mass == 0).any()), compute, jnp.zeros_like, occupied)
+
+    return eqx.filter_jvp(term, primals, tangents)
 
 
 @jax.custom_jvp
@@ -176,17 +206,26 @@ def log_gaussian(x: Float[Array, "n d"], y: Float[Array, "m d"]) -> Float[Array,
     cancels = jnp.maximum(x_squares.max(), y_squares.max()) > float(jnp.finfo(x.dtype).eps) ** -0.5
     return lax.cond(
         batch_max(cancels),
-        lambda: -map_tiles(lambda tile: ((tile[:, None] - y[None]) ** 2).sum(axis=2), x, y.size) / 2,
+        lambda: _by_differences(x, y),
         lambda: dot(_widen(x, -x_squares / 2, 1), _widen(y, 1, -y_squares / 2).T),
     )
+
+
+def _by_differences(x: Float[Array, "n d"], y: Float[Array, "m d"]) -> Float[Array, "n m"]:
+    """Four axes at a time, added in place: memory is reserved for this even when it does not run."""
+    groups = [jnp.pad(z, ((0, 0), (0, -z.shape[1] % 4))).reshape(len(z), -1, 4).swapaxes(0, 1) for z in (x, y)]
+    zeros = jnp.zeros((len(x), len(y)), x.dtype)
+    return lax.scan(lambda total, group: (total + log_gaussian(*group), None), zeros, groups)[0]
 
 
 @log_gaussian.defjvp
 def _differentiate_gaussian(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     # Matrix products, so that no derivative holds an (n, m, d) array.
     (x, y), (dx, dy) = primals, tangents
-    cross = dot(dx, y.T) + dot(x, dy.T)
-    return log_gaussian(x, y), cross - (x * dx).sum(axis=1)[:, None] - (y * dy).sum(axis=1)[None]
+    from_x = dot(_widen(dx, -(x * dx).sum(axis=1)), _widen(y, 1).T)
+    # The barrier keeps reverse mode from transposing the large matrix rather than the small one.
+    from_y = dot(_widen(x, 1), lax.optimization_barrier(_widen(dy, -(y * dy).sum(axis=1)).T))
+    return log_gaussian(x, y), from_x + from_y
 
 
 def _widen(points: Float[Array, "n d"], *columns: Array | int) -> Float[Array, "n _"]:

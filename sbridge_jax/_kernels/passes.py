@@ -10,6 +10,7 @@ exp(u w) is a matrix, and its range is bounded by the blocks' widths however far
 """
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -61,9 +62,16 @@ def _fold_batch(size: int, batched: list[bool], values: Array, x: Array, y: Arra
 
 
 def _hopeful_pass(values: Lines, x: Axis, y: Axis) -> Lines:
-    """One plain matrix product, and blocks only if underflow may have cost it a digit."""
+    return linearised_pass(values, x, y)[0]
+
+
+def linearised_pass(values: Lines, x: Axis, y: Axis) -> tuple[Lines, Callable[[Lines], Lines]]:
+    """`gaussian_pass`, and its derivative for changes of at most 1. Neither is differentiable.
+
+    Each is one plain matrix product, and takes blocks only if underflow may have cost it a digit.
+    """
     if values.size * len(x) <= _FEW_TERMS or len(x) * len(y) > 4 * TILE:
-        return gaussian_pass(values, x, y)
+        return gaussian_pass(values, x, y), functools.partial(_exact_change, values, x, y, True)
     # Both factors are lifted into the upper half of the exponent's range, which would otherwise go unused.
     info = jnp.finfo(values.dtype)
     lift = 2.0 ** ((info.maxexp - len(y).bit_length() - 1) // 2)
@@ -73,12 +81,20 @@ def _hopeful_pass(values: Lines, x: Axis, y: Axis) -> Lines:
         return half * lift * half
 
     top = values.max(axis=0, keepdims=True)
-    sums = dot(lifted_exp(-((x[:, None] - y[None]) ** 2) / 2), lifted_exp(values - top))
-    return lax.cond(
-        batch_max(sums.min() < len(y) * lift * float(info.tiny / info.eps)),
-        lambda: gaussian_pass(values, x, y, whole=False),
-        lambda: top + 2 * jnp.log(jnp.sqrt(sums) / lift),
-    )
+    matrix, weights = lifted_exp(-((x[:, None] - y[None]) ** 2) / 2), lifted_exp(values - top)
+    sums = dot(matrix, weights)
+    unsafe = batch_max(sums.min() < len(y) * lift * float(info.tiny / info.eps))
+
+    def derivative(change: Lines) -> Lines:
+        exact = functools.partial(_exact_change, values, x, y, False, change)
+        return lax.cond(unsafe, exact, lambda: dot(matrix, weights * change) / sums)
+
+    exact = functools.partial(gaussian_pass, values, x, y, whole=False)
+    return lax.cond(unsafe, exact, lambda: top + 2 * jnp.log(jnp.sqrt(sums) / lift)), derivative
+
+
+def _exact_change(values: Lines, x: Axis, y: Axis, whole: bool, change: Lines) -> Lines:
+    return jax.jvp(lambda values: gaussian_pass(values, x, y, whole), (values,), (change,))[1]
 
 
 def _blocks(axis: Float[Array, " n"], count: int) -> tuple[Float[Array, " p"], Float[Array, "p u"]]:

@@ -79,6 +79,13 @@ class Link(eqx.Module):
 class Reference(eqx.Module):
     """The process that the population would follow if nothing steered it."""
 
+    epsilon: eqx.AbstractVar[Scalar]
+    symmetric: eqx.AbstractClassVar[bool]  # a move is certain to be as likely as its reverse
+
+    def positive(self) -> tuple[Array, ...]:
+        """The parameters that must stay positive."""
+        return (self.epsilon,)
+
     @abc.abstractmethod
     def checked(self) -> tuple["Reference", list[Fault]]:
         """The faults in the parameters, and a copy in which placeholders stand for the faulty ones."""

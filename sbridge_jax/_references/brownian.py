@@ -41,6 +41,7 @@ class Brownian(Reference):
     """
 
     epsilon: Scalar
+    symmetric: ClassVar[bool] = True
 
     def __init__(self, epsilon: Any) -> None:
         self.epsilon = as_parameter(epsilon, "epsilon")
@@ -108,7 +109,8 @@ class BrownianLink(Link):
         return len(self.shift) / 2 * jnp.log(2 * math.pi * self.temperature)
 
     def log_totals(self, end: Snapshot) -> tuple[Scalar, list[Fault]]:
-        assert isinstance(end, Grid)
+        if not isinstance(end, Grid):
+            return self.log_normaliser(), []
         widest = jnp.concatenate(end.widths()).max()
         message = (
             "kl needs a grid that resolves the noise, but √(epsilon · duration) is under a cell. "

@@ -37,6 +37,7 @@ class Gibbs(Reference):
     cost: Costs | Callable[[Array, Array], Any]
     epsilon: Scalar
     max_entries: int = eqx.field(static=True)
+    symmetric: ClassVar[bool] = False
 
     def __init__(self, cost: Any, epsilon: Any = 1.0, *, max_entries: int = 2**29) -> None:
         if not callable(cost):

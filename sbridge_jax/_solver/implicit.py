@@ -13,12 +13,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from .._arrays import Flag, Scalar, Tree, choose, dot
-from .._failures import Fault, Status, Verdict
-from .batch import run
-from .krylov import conjugate_gradients
-from .loop import Settings, Solution
-from .methods import LBFGS
+from .._arrays import Flag, Scalar, Tree, dot, split_like
+from .._batching import batch_max
+from .._failures import Fault, Status, Verdict, blank_if
+from .krylov import Krylov
+from .loop import Count
+from .polish import floor, inner, polish, resolves_masses
 from .system import Linearised, Potentials, System
 
 _INACCURATE = (
@@ -30,65 +30,86 @@ _INACCURATE = (
 class Anchor(eqx.Module):
     """A finished solve, about which derivatives are taken. It has none of its own."""
 
-    solution: Solution
-    settings: Settings
-    verdict: Verdict
+    potentials: Potentials
+    steps: Count
+    failed: Flag
+    settled: Flag  # the potentials are accurate, and not only the marginals
     throw: bool = eqx.field(static=True)
+
+    @property
+    def budget(self) -> Count:
+        """Steps for a linear solve. It needs about as many as the solve itself did for each digit."""
+        return jnp.where(self.failed, 0, 2000 + 30 * self.steps)
+
+    def doubts(self, inaccurate: Flag) -> Flag:
+        """Whether a derivative must fail. If the solve itself raises, that is the message to show."""
+        return inaccurate & ~self.failed if self.throw else inaccurate | self.failed
 
 
 @eqx.filter_custom_jvp
 def implicit_potentials(system: System, anchor: Anchor) -> Potentials:
     """The solution's potentials, as a differentiable function of the system."""
-    return anchor.solution.potentials
+    return anchor.potentials
 
 
 @implicit_potentials.def_jvp
 def _polish_first(primals: tuple, tangents: tuple) -> tuple[Potentials, Potentials]:
     system, anchor = primals
-    return _differentiate((system, _polish(system, anchor)), tangents)
+    return _differentiate((system, _polished(system, anchor)), tangents)
 
 
 @eqx.filter_custom_jvp
 def _polished_potentials(system: System, anchor: Anchor) -> Potentials:
-    return anchor.solution.potentials
+    return anchor.potentials
 
 
 def _differentiate(primals: tuple, tangents: tuple) -> tuple[Potentials, Potentials]:
     system, anchor = primals
     potentials = _polished_potentials(system, anchor)
-    ratios, changes = eqx.filter_jvp(lambda system: system.ratios(potentials), (system,), tangents[:1])
-    rhs = tuple(-change / ratio for change, ratio in zip(changes, ratios, strict=True))
-    linearised = system.linearise(potentials)
-    solve = functools.partial(_solve, linearised, system.masses, anchor)
+    tangent = _guard_masses(tangents[0], anchor)
+    ratios, changes = eqx.filter_jvp(lambda system: system.ratios(potentials), (system,), (tangent,))
+    rhs = jax.tree.map(lambda ratio, change: -(0 if change is None else change) / ratio, ratios, changes)
+    # A linear solve cannot be transposed if one of its inputs is a constant zero. Joined, none is.
+    rhs = split_like(rhs, jnp.concatenate(rhs))
+    fixed = lax.stop_gradient(system)
+    solve = functools.partial(_solve, fixed.linearise(anchor.potentials), fixed.masses, anchor)
     return potentials, lax.custom_linear_solve(
-        linearised.jacobian, rhs, functools.partial(solve, False), functools.partial(solve, True)
+        system.jacobian(potentials), rhs, functools.partial(solve, False), functools.partial(solve, True)
     )
 
 
 _polished_potentials.def_jvp(_differentiate)
 
 
-def _polish(system: System, anchor: Anchor) -> Anchor:
-    """Iterate past the tolerance, because a derivative can amplify the error that it allows.
-
-    If two clusters exchange less mass than `tol`, a converged plan may have that exchange wrong many
-    times over, and the derivative with it.
-    """
-    system, anchor = lax.stop_gradient(system), _enforced(anchor)
-    solution, eps = anchor.solution, jnp.finfo(anchor.settings.tol.dtype).eps
-    tol = jnp.maximum(anchor.settings.tol / 1000, 2 * eps)
-    budget = jnp.where(anchor.verdict.failed, 1, jnp.maximum(200, 2 * solution.steps))
-    polished = run(system, Settings(LBFGS(anneal=False), tol, tol, budget, polish=True), solution.potentials)
-    potentials = choose(polished.error <= solution.error, polished.potentials, solution.potentials)
-    return eqx.tree_at(lambda anchor: anchor.solution.potentials, anchor, system.complete(potentials))
+def _polished(system: System, anchor: Anchor) -> Anchor:
+    system, budget = lax.stop_gradient(system), jnp.where(anchor.settled, 0, anchor.budget)
+    potentials, settled = polish(system, anchor.potentials, budget)
+    # Only derivatives in the masses ask whether they have settled. Otherwise the test is optimised away.
+    settled = anchor.settled | (settled & resolves_masses(system, potentials, budget))
+    return Anchor(potentials, anchor.steps, anchor.failed, settled, anchor.throw)
 
 
-def _enforced(anchor: Anchor) -> Anchor:
-    """The anchor, checked again: a gradient may be all that is used of a solve."""
-    if not anchor.throw:
-        return anchor
-    checked = anchor.verdict.enforce(anchor.solution.potentials)
-    return eqx.tree_at(lambda anchor: anchor.solution.potentials, anchor, checked)
+def _guard_masses(tangent: System, anchor: Anchor) -> System:
+    """A change of mass must cross the weakest link, so it alone needs every potential to be accurate."""
+    inaccurate = anchor.doubts(~anchor.settled)
+    guarded = jax.tree.map(lambda change: _spoil(inaccurate, anchor.throw, change), tangent.masses)
+    return eqx.tree_at(lambda system: system.masses, tangent, guarded, is_leaf=lambda leaf: leaf is None)
+
+
+def _fail_if(inaccurate: Flag, throw: bool, derivative: Tree) -> Tree:
+    if throw:
+        return Verdict.of([Fault(inaccurate, Status.precision, _INACCURATE)]).enforce(derivative)
+    return blank_if(inaccurate, derivative)
+
+
+def _spoil(inaccurate: Flag, throw: bool, tangent: Any) -> Any:
+    """A tangent that fails if it is `inaccurate`, unless it is zero: the caller has then masked it out."""
+
+    def check(_: Any, tangent: Any) -> Any:
+        return _fail_if(inaccurate & (tangent != 0).any(), throw, tangent)
+
+    # This is not linear, so JAX could not transpose it. As a "solve" it serves in both directions.
+    return lax.custom_linear_solve(lambda x: x, tangent, check, symmetric=True)
 
 
 def _solve(
@@ -104,52 +125,43 @@ def _solve(
     marginals = each(jnp.multiply, masses, linearised.ratios)
     occupied = each(lambda marginal: marginal > 0, marginals)
 
-    def inner(left: Potentials, right: Potentials) -> Scalar:
-        return jnp.stack(each(lambda weight, x, y: dot(weight * x, y), marginals, left, right)).sum()
+    def size_of(parts: Potentials) -> Scalar:
+        largest = jnp.abs(jnp.concatenate(parts)).max()
+        return jnp.where(largest > 0, largest, 1)
 
     # Tangents come in any size, so scale twice: into range, and then to unit norm.
-    size = jnp.stack([jnp.abs(part).sum() for part in rhs]).sum()
-    size_or_one = jnp.where(size > 0, size, 1)
     if transposed:
         # The Jacobian is the identity on massless points. One step takes them, and leaves a multiple
         # of the marginals, for which the transpose is the Jacobian itself.
-        rhs = each(lambda part: part / size_or_one, rhs)
-        left = each(jnp.subtract, rhs, apply(rhs))
+        size = size_of(rhs)
+        scaled = each(lambda part: part / size, rhs)
+        left = each(jnp.subtract, scaled, apply(scaled))
         source = each(
             lambda part, weight, has: part / jnp.where(has, weight, jnp.inf), left, marginals, occupied
         )
     else:
-        source = each(lambda part, has: jnp.where(has, part, 0), rhs, occupied)
-        size_or_one = jnp.stack([jnp.abs(part).max() for part in source]).max()
-        size_or_one = jnp.where(size_or_one > 0, size_or_one, 1)
-        source = each(lambda part: part / size_or_one, source)
-    norm = jnp.sqrt(inner(source, source))
+        scaled = each(lambda part, has: jnp.where(has, part, 0), rhs, occupied)
+        size = size_of(scaled)
+        source = each(lambda part: part / size, scaled)
+    norm = jnp.sqrt(inner(marginals, source, source))
     norm = jnp.where(norm > 0, norm, 1)
 
-    unknowns = sum(len(mass) for mass in masses)
-    budget = jnp.where(
-        anchor.verdict.failed, 0, jnp.minimum(1000 + 10 * unknowns, 1000 + 50 * anchor.solution.steps)
-    )
-    krylov = functools.partial(conjugate_gradients, max_steps=budget)
-    unit, solved = linearised.solve(each(lambda part: part / norm, source), krylov)
-
-    # `unit` is as long as the system amplifies. It amplifies rounding, and the marginals' error, as much.
-    eps = jnp.finfo(norm.dtype).eps
-    doubt = eps * jnp.sqrt(inner(unit, unit)) + jnp.abs(inner(unit, each(jnp.log, linearised.ratios)))
+    # The solve runs down to rounding. Two clusters that exchange little mass give a part of the source
+    # that is as small as the exchange, yet a part of the solution that is not small at all.
+    eps = float(jnp.finfo(norm.dtype).eps)
+    krylov = Krylov(2 * floor(eps), floor(eps) ** 0.5, eps, anchor.budget)
+    unit, effort = linearised.solve(each(lambda part: part / norm, source), krylov)
     if transposed:
-        x = each(lambda part, weight, z: (part + weight * z * norm) * size_or_one, rhs, marginals, unit)
+        x = each(lambda part, weight, z: (part + weight * z * norm) * size, scaled, marginals, unit)
     else:
-        x = each(lambda z, has: jnp.where(has, z * norm * size_or_one, 0), unit, occupied)
+        x = each(lambda z, has: jnp.where(has, z * norm * size, 0), unit, occupied)
         x = each(lambda z, part, image: z + (part - image), x, rhs, apply(x))
 
-    inaccurate = ~(solved & (doubt < 0.01)) & (size > 0)
-    if anchor.throw:
-        return Verdict.of([Fault(inaccurate, Status.precision, _INACCURATE)]).enforce(x)
-    return _nan_if((anchor.verdict.failed & (size != 0)) | inaccurate, x)
-
-
-def _nan_if(condition: Flag, values: Tree) -> Tree:
-    return jax.tree.map(lambda value: jnp.where(condition, jnp.nan, value), values)
+    # `unit` is as long as the system amplifies. It amplifies rounding, and the marginals' error, as much.
+    doubt = 2 * eps * jnp.sqrt(inner(marginals, unit, unit))
+    doubt += jnp.abs(inner(marginals, unit, each(jnp.log, linearised.ratios)))
+    wanted = (jnp.concatenate(rhs) != 0).any()
+    return _fail_if(wanted & anchor.doubts(~(effort.solved & (doubt < 0.01))), anchor.throw, x)
 
 
 def optimal_value(system: System, anchor: Anchor, temperature: Scalar) -> Scalar:
@@ -165,18 +177,19 @@ def optimal_value(system: System, anchor: Anchor, temperature: Scalar) -> Scalar
 
 @eqx.filter_custom_jvp
 def _dual_value(system: System, anchor: Anchor, temperature: Scalar) -> Scalar:
-    return _pairing(system, anchor.solution.potentials)
+    return _pairing(system, anchor.potentials)
 
 
 @_dual_value.def_jvp
 def _envelope(primals: tuple, tangents: tuple) -> tuple[Scalar, Scalar]:
     """The value is stationary in the potentials, so its first derivative needs no linear solve."""
-    system, anchor, temperature = primals
-    if jax.tree.leaves(tangents[0].masses):
+    (system, anchor, temperature), tangent = primals, tangents[0]
+    if jax.tree.leaves(tangent.masses):
         # The derivative in the masses is the potentials themselves.
-        potentials = _polished_potentials(system, _polish(system, anchor))
+        polished = _polished(system, anchor)
+        potentials, tangent = _polished_potentials(system, polished), _guard_masses(tangent, polished)
     else:
-        potentials = implicit_potentials(system, _enforced(anchor))
+        potentials = implicit_potentials(system, anchor)
 
     def dual(system: System, varied: Scalar) -> Scalar:
         # Fixed in units of cost, the potentials cancel the large part of the kernel's change. Otherwise
@@ -184,8 +197,12 @@ def _envelope(primals: tuple, tangents: tuple) -> tuple[Scalar, Scalar]:
         scaled = tuple(potential * (temperature / varied) for potential in potentials)
         return _pairing(system, scaled) - dot(system.masses[0], system.ratios(scaled)[0])
 
-    _, tangent = eqx.filter_jvp(dual, (system, temperature), (tangents[0], tangents[2]))
-    return _dual_value(*primals), tangent
+    def dual_later(system: System, varied: Scalar) -> Scalar:
+        # In a branch, and recomputed, its matrices are held neither beside the loop's nor until the
+        # backward pass.
+        return lax.cond(batch_max(anchor.steps >= 0), jax.checkpoint(dual), lambda _, t: 0 * t, system, varied)
+
+    return _dual_value(*primals), eqx.filter_jvp(dual_later, (system, temperature), (tangent, tangents[2]))[1]
 
 
 def _pairing(system: System, potentials: Potentials) -> Scalar:
@@ -198,14 +215,6 @@ def nan_derivative_if(failed: Flag, value: Scalar) -> Scalar:
     return value
 
 
-@nan_derivative_if.defjvp
-def _poison(primals: tuple, tangents: tuple) -> tuple[Scalar, Scalar]:
-    failed = primals[0]
-
-    def spoil(_: Any, tangent: Scalar) -> Scalar:
-        return _nan_if(failed & (tangent != 0), tangent)
-
-    # This is not linear, so JAX could not transpose it. As a "solve" it serves in both directions.
-    return nan_derivative_if(*primals), lax.custom_linear_solve(
-        lambda x: x, tangents[1], spoil, symmetric=True
-    )
+nan_derivative_if.defjvp(
+    lambda primals, tangents: (nan_derivative_if(*primals), _spoil(primals[0], False, tangents[1]))
+)

@@ -5,50 +5,79 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
+from jaxtyping import Array, Int
 
-from .._arrays import Flag, Scalar
+from .._arrays import Flag, Scalar, reduce_together
+from .._batching import batch_max
 from .._kernels.base import Vector
-from .loop import Count
+
+
+class Effort(NamedTuple):
+    solved: Flag
+    steps: Int[Array, ""]
 
 
 class _State(NamedTuple):
     solution: Vector
     residual: Vector
     direction: Vector
+    product: Scalar  # of the residual and its preconditioned self
     square: Scalar
-    steps: Count
+    unfinished: Flag
+    steps: Int[Array, ""]
 
 
-def conjugate_gradients(
-    operator: Callable[[Vector], Vector], rhs: Vector, weights: Vector, max_steps: Count
-) -> tuple[Vector, Flag]:
-    """Solve operator(x) = rhs, where rhs came from terms of unit norm and constants are in the null space.
+def visible(mass: Vector) -> Array:
+    """Where a mass is large enough for a linear solve to resolve. The rest follow their neighbours."""
+    return mass > float(jnp.finfo(mass.dtype).eps) ** 2
 
-    The iteration runs down to rounding. Two clusters that exchange little mass give a part of `rhs`
-    that is as small as the exchange, yet a part of x that is not small at all.
-    """
-    eps = float(jnp.finfo(rhs.dtype).eps)
-    target = max(8 * eps, 1e-13)
 
-    def inner(left: Vector, right: Vector) -> Scalar:
-        return (weights * left * right).sum()
+class Krylov(NamedTuple):
+    """When to stop a linear solve."""
 
-    def deflate(vector: Vector) -> Vector:
-        return jnp.where(weights > 0, vector - (weights * vector).sum() / weights.sum(), 0)
+    target: float  # for the residual's weighted norm
+    entry_target: float  # for each of its entries, since that norm hardly sees light points
+    shift: float  # keeps rounding from being divided by zero when the plan falls apart into blocks
+    max_steps: Int[Array, ""]
 
-    def step(state: _State) -> _State:
-        # The shift keeps rounding from being divided by zero when the plan falls apart into blocks.
-        image = deflate(operator(state.direction)) + eps / 4 * state.direction
-        curvature = jnp.maximum(
-            inner(state.direction, image), eps / 4 * inner(state.direction, state.direction)
-        )
-        length = state.square / curvature
-        residual = state.residual - length * image
-        square = inner(residual, residual)
-        direction = residual + square / state.square * state.direction
-        return _State(state.solution + length * state.direction, residual, direction, square, state.steps + 1)
+    def solve(
+        self, operator: Callable[[Vector], Vector], rhs: Vector, weights: Vector, returns: Callable[[], Vector] | None
+    ) -> tuple[Vector, Effort]:
+        """Solve operator(x) = rhs, where the operator is self-adjoint under the weights and zero on 1.
 
-    rhs = deflate(rhs)
-    state = _State(jnp.zeros_like(rhs), rhs, rhs, inner(rhs, rhs), jnp.int32(0))
-    state = lax.while_loop(lambda state: (state.square > target**2) & (state.steps < max_steps), step, state)
-    return state.solution, state.square <= (100 * target) ** 2
+        Its diagonal is 1 - returns().
+        """
+        weights = weights / weights.sum()
+        occupied, seen = weights > 0, visible(weights)
+        diagonal = jnp.ones_like(rhs)
+        if returns:
+            # In a branch of its own, XLA reads the plan rather than exponentiating it again.
+            diagonal -= lax.cond(batch_max(self.max_steps > 0), returns, lambda: jnp.zeros_like(rhs))
+            diagonal = diagonal.clip(0, 1) + max(self.shift, 100 * float(jnp.finfo(rhs.dtype).eps))
+
+        def deflate(vector: Vector) -> Vector:
+            return jnp.where(occupied, vector - (weights * vector).sum(), 0)
+
+        def conjugate(state: _State, residual: Vector) -> _State:
+            scaled = residual / diagonal
+            weighted = weights * residual
+            product, square, mean, rough = reduce_together(
+                sums=[weighted * scaled, weighted * residual, weights * scaled],
+                flags=[seen & (jnp.abs(residual) > self.entry_target)],
+            )
+            direction = jnp.where(occupied, scaled - mean, 0) + product / state.product * state.direction
+            unfinished = (square > self.target**2) | (rough & (product > 0))
+            return _State(state.solution, residual, direction, product, square, unfinished, state.steps + 1)
+
+        def step(state: _State) -> _State:
+            direction = state.direction
+            image = deflate(operator(direction))
+            curvature, square = reduce_together(sums=[weights * direction * image, weights * direction**2])
+            length = state.product / (jnp.maximum(curvature, 0) + self.shift * square)
+            residual = state.residual - length * (image + self.shift * direction)
+            return conjugate(state._replace(solution=state.solution + length * direction), residual)
+
+        zeros, one = jnp.zeros_like(rhs), jnp.ones_like(rhs[0])
+        state = conjugate(_State(zeros, zeros, zeros, one, one, jnp.array(True), jnp.int32(-1)), deflate(rhs))
+        state = lax.while_loop(lambda state: state.unfinished & (state.steps < self.max_steps), step, state)
+        return state.solution, Effort(state.square <= (100 * self.target) ** 2, state.steps)

@@ -28,7 +28,6 @@ _EASY_SPREAD = 30.0  # a log kernel of this size is solved quickly from zero
 _COOLING = 4.0
 _STAGE_STEPS = 100
 _PATIENCE = 200  # steps without progress, near the rounding floor, before giving up
-_POLISH_PATIENCE = 20
 
 
 class Settings(eqx.Module):
@@ -40,7 +39,6 @@ class Settings(eqx.Module):
     max_steps: Count
     history: int = eqx.field(static=True, default=0)
     progress: bool = eqx.field(static=True, default=False)
-    polish: bool = eqx.field(static=True, default=False)  # go below the noise for as long as that works
 
 
 class Solution(NamedTuple):
@@ -133,7 +131,7 @@ def _advance(
     """Decide from the sweep at the present trial whether to go on, and move to the next."""
     previous, first = stage.solution, stage.steps == 0
     steps = previous.steps + 1
-    error = sweep.error if settings.polish else sweep.error + sweep.noise
+    error = sweep.error + sweep.noise
     tol = jnp.clip(3 * sweep.noise, settings.tol, settings.eased_tol)
     within = ~hot & (error <= tol)
     # An L1 error cannot see tiny masses. One plain step at the end matches them too.
@@ -141,10 +139,7 @@ def _advance(
     improved = first | (sweep.error < 0.9 * stage.best)
     best = jnp.where(improved, sweep.error, stage.best)
     stalled = jnp.where(improved, 0, stage.stalled + 1)
-    if settings.polish:
-        hopeless = stalled > _POLISH_PATIENCE
-    else:
-        hopeless = (sweep.noise >= tol) | (stalled > _PATIENCE + stage.steps // 2)
+    hopeless = (sweep.noise >= tol) | (stalled > _PATIENCE + stage.steps // 2)
     stage_tol = jnp.maximum(jnp.minimum(1e-2, 10 * settings.tol), 3 * sweep.noise)
     stage_over = (
         (sweep.error <= stage_tol) | (stage.steps >= _STAGE_STEPS) | (steps + 1 >= settings.max_steps)
@@ -169,7 +164,7 @@ def _advance(
     history = previous.history
     if settings.history:
         history = history.at[jnp.where(counts, steps - 1, settings.history)].set(sweep.errors, mode="drop")
-    move, memory = settings.method.move(stage.memory, sweep, Turn(stage.tick, counts, first, within))
+    move, memory = settings.method.move(stage.memory, sweep, Turn(stage.tick, hot, counts, first, within))
     # A stage ends on a plain step, which cannot overshoot.
     move = jnp.where(status == SWEEP, move, sweep.step)
     # Trials may overshoot, so a solve that is cut short returns its best.

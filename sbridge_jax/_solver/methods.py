@@ -12,8 +12,6 @@ from .._arrays import Flag, Scalar, choose, dot, reduce_together
 from .._kernels.base import Vector
 from .system import Sweep
 
-# Measuring `Sweep.returns` costs a sweep or two, which a short solve would not repay.
-_JACOBI_AFTER, _JACOBI_EVERY = 24, 8
 _GAVE_UP = -2  # in place of a count of retreats: back at the base, from where the plain step is next
 
 
@@ -21,6 +19,7 @@ class Turn(NamedTuple):
     """The circumstances of one move."""
 
     tick: Int[Array, ""]  # counts the moves, and is the same across a batch
+    hot: Flag  # the stage is not the last; also the same across a batch
     counts: Flag  # if not, the sweep means nothing and the move is not made
     first: Flag  # the memory is of another problem
     plain: Flag  # the move must be the plain step
@@ -114,13 +113,8 @@ class LBFGS(Method):
         self, memory: tuple[_Secants, _Base], sweep: Sweep, turn: Turn
     ) -> tuple[Vector, tuple[_Secants, _Base]]:
         secants, base = memory
-        returns = lax.cond(
-            (turn.tick >= _JACOBI_AFTER) & (turn.tick % _JACOBI_EVERY == 0),
-            lambda: jnp.nan_to_num(sweep.returns()).clip(0, 1),
-            lambda: base.returns,
-        )
-        returns = jnp.where(turn.first, 0, returns)
-        step = _jacobi_step(sweep, returns)
+        returns = _returns(sweep, turn, base.returns)
+        step = sweep.step if sweep.returns is None else _jacobi_step(sweep, returns)
         gradient, last = sweep.gradient, jnp.where(turn.first, 0, base.move)
         change, step_change = gradient - base.gradient, base.step - step
         descent, curvature, stiffness, last_length = reduce_together(
@@ -152,6 +146,14 @@ class LBFGS(Method):
         )
         base = choose(turn.counts, choose(accepted, onward, back), base)
         return jnp.where(accepted, direction, shorter - last), (secants, base)
+
+
+def _returns(sweep: Sweep, turn: Turn, last: Vector) -> Vector:
+    """`Sweep.returns`, measured only now and then since that costs a sweep or two."""
+    if (measure := sweep.returns) is None:
+        return last
+    due = (turn.tick % 8 == 4) & (~turn.hot | (turn.tick > 32))
+    return jnp.where(turn.first, 0, lax.cond(due, lambda: jnp.nan_to_num(measure()).clip(0, 1), lambda: last))
 
 
 def _jacobi_step(sweep: Sweep, returns: Vector) -> Vector:

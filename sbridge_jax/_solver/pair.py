@@ -1,7 +1,9 @@
 """The Schrödinger system of two snapshots."""
 
+import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -10,8 +12,9 @@ from jax import lax
 
 from .._arrays import Flag, Scalar, dot, log_mass, reduce_together
 from .._batching import batch_max
-from .._kernels.base import Kernel, Tilted, Vector
-from .system import Krylov, Linearised, Potentials, Prepared, Sweep, System, excess, rounding_error
+from .._kernels.base import Kernel, Vector
+from .krylov import Effort, Krylov, visible
+from .system import Linearised, Potentials, Prepared, Sweep, System, excess, rounding_error
 
 
 class Pair(System):
@@ -25,7 +28,7 @@ class Pair(System):
     b: Vector
 
     @property
-    def masses(self) -> tuple[Vector, ...]:
+    def masses(self) -> tuple[Any, ...]:
         return self.a, self.b
 
     def unknown(self, potentials: Potentials) -> Vector:
@@ -66,7 +69,7 @@ class Pair(System):
                     step=jnp.where(b > 0, step - drift, 0),
                     gradient=gradient - b * surplus,
                     weight=b + jnp.maximum(gradient, 0),
-                    returns=lambda: absorbed.returns(f, g, matched),
+                    returns=absorbed.returns and functools.partial(absorbed.returns, f, g, matched),
                     longest=longest,
                     potentials=(whole_f, whole_g),
                     error=error,
@@ -81,35 +84,35 @@ class Pair(System):
         return Prepared(jnp.sqrt(jnp.abs(summary.variance)), absorb)
 
     def ratios(self, potentials: Potentials) -> Potentials:
-        return _ratios(self.kernel.tilt(*potentials, *self.masses), self.a, self.b)
+        return self.kernel.tilt(*potentials, *self.masses).means().ratios
+
+    def jacobian(self, potentials: Potentials) -> Callable[[Potentials], Potentials]:
+        means = self.kernel.tilt(*potentials, *self.masses).means()
+        return lambda x: (x[0] + means.of_rows(x[1]), x[1] + means.of_columns(x[0]))
 
     def linearise(self, potentials: Potentials) -> Linearised:
-        tilted = self.kernel.tilt(*potentials, *self.masses)
-        row_ratio, column_ratio = ratios = _ratios(tilted, self.a, self.b)
+        means = self.kernel.means(*potentials, *self.masses)
 
-        def row_mean(values: Vector) -> Vector:
-            return tilted.rows(values) / row_ratio
-
-        def column_mean(values: Vector) -> Vector:
-            return tilted.columns(values) / column_ratio
-
-        def solve(rhs: Potentials, krylov: Krylov) -> tuple[Potentials, Flag]:
-            # Eliminating f halves the iterations.
-            g, solved = krylov(
-                lambda g: g - column_mean(row_mean(g)), rhs[1] - column_mean(rhs[0]), self.b * column_ratio
+        def solve(rhs: Potentials, krylov: Krylov) -> tuple[Potentials, Effort]:
+            # Eliminating g halves the iterations.
+            f, effort = krylov.solve(
+                lambda f: f - means.of_rows(means.of_columns(f)),
+                rhs[0] - means.of_rows(rhs[1]),
+                self.a * means.ratios[0],
+                means.returns,
             )
-            return (rhs[0] - row_mean(g), g), solved
+            return (f, rhs[1] - means.of_columns(f)), effort
 
-        return Linearised(ratios, lambda x: (x[0] + row_mean(x[1]), x[1] + column_mean(x[0])), solve)
+        return Linearised(means.ratios, solve)
 
     def complete(self, potentials: Potentials) -> Potentials:
-        (f, g), (a, b) = potentials, self.masses
+        (f, g), (a, b), kernel = potentials, self.masses, self.kernel.held()
 
         def fill() -> Potentials:
-            exact_f, exact_g = -self.kernel.log_apply(g, b), -self.kernel.transpose().log_apply(f, a)
-            return jnp.where(a > 0, f, exact_f), jnp.where(b > 0, g, exact_g)
+            exact_f = jnp.where(visible(a), f, -kernel.log_apply(g, b))
+            return exact_f, jnp.where(visible(b), g, -kernel.transpose().log_apply(exact_f, a))
 
-        return lax.cond(batch_max((a == 0).any() | (b == 0).any()), fill, lambda: potentials)
+        return lax.cond(batch_max(~(visible(a).all() & visible(b).all())), fill, lambda: potentials)
 
     def expansion(self) -> tuple[Scalar, Flag]:
         # When the kernel is nearly flat the potentials are lost in the rounding of log 1.
@@ -129,10 +132,3 @@ class Pair(System):
     @property
     def working_size(self) -> int:
         return self.a.shape[-1] * self.b.shape[-1]
-
-
-def _ratios(tilted: Tilted, a: Vector, b: Vector) -> Potentials:
-    # Near 1 at a solution. The bound keeps the derivatives of a failed solve finite.
-    return jnp.maximum(tilted.rows(jnp.ones_like(b)), 1e-3), jnp.maximum(
-        tilted.columns(jnp.ones_like(a)), 1e-3
-    )

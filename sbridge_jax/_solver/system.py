@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 
 from .._arrays import Flag, Scalar, log_mass
 from .._kernels.base import Vector
+from .krylov import Effort, Krylov
 
 Potentials = tuple[Vector, ...]
 
@@ -20,7 +21,7 @@ class Sweep(NamedTuple):
     step: Vector  # the move of the plain iteration
     gradient: Vector  # of the convex function that the solution minimises
     weight: Vector  # the larger of the mass and the marginal
-    returns: Callable[[], Vector]  # how much of each entry of the unknown a plain step leaves in place
+    returns: Callable[[], Vector] | None  # how much of each entry of the unknown a plain step leaves
     longest: Scalar  # the largest entry of `step`
     potentials: Potentials  # one for each snapshot
     error: Scalar  # the largest L1 error in a marginal of those potentials' plan
@@ -45,12 +46,7 @@ class Linearised(NamedTuple):
     """
 
     ratios: Potentials  # marginal / mass
-    jacobian: Callable[[Potentials], Potentials]
-    solve: Callable[[Potentials, "Krylov"], tuple[Potentials, Flag]]  # where there is mass
-
-
-# Solves operator(x) = rhs, for an operator self-adjoint under the weights, and says whether it could.
-Krylov = Callable[[Callable[[Vector], Vector], Vector, Vector], tuple[Vector, Flag]]
+    solve: Callable[[Potentials, Krylov], tuple[Potentials, Effort]]  # the Jacobian, where there is mass
 
 
 class System(eqx.Module):
@@ -58,7 +54,8 @@ class System(eqx.Module):
 
     @property
     @abc.abstractmethod
-    def masses(self) -> tuple[Vector, ...]: ...
+    def masses(self) -> tuple[Any, ...]:
+        """One vector for each snapshot. In a tangent, None where it does not change."""
 
     @abc.abstractmethod
     def unknown(self, potentials: Potentials) -> Vector:
@@ -72,11 +69,16 @@ class System(eqx.Module):
         """Each marginal divided by its mass. It has a limit, and a derivative, where the mass is zero."""
 
     @abc.abstractmethod
-    def linearise(self, potentials: Potentials) -> Linearised: ...
+    def jacobian(self, potentials: Potentials) -> Callable[[Potentials], Potentials]:
+        """The derivative of the ratios' logarithms in the potentials. It is differentiable itself."""
+
+    @abc.abstractmethod
+    def linearise(self, potentials: Potentials) -> Linearised:
+        """Prepare to invert the Jacobian. Not differentiable."""
 
     @abc.abstractmethod
     def complete(self, potentials: Potentials) -> Potentials:
-        """The potentials with their exact values where there is no mass, which only derivatives see."""
+        """The potentials with their exact values where there is next to no mass, as derivatives need."""
 
     def expansion(self) -> tuple[Scalar, Flag] | None:
         """The optimal value from a series, and whether that beats the potentials' own accuracy."""

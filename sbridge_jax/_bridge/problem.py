@@ -1,0 +1,60 @@
+"""A user's snapshots, reference and times, in one dtype and checked."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from .._arrays import Split
+from .._failures import Fault
+from .._references.base import Reference
+from .._snapshots import Snapshot, as_snapshot
+from .times import as_times, checked_times
+
+
+class Problem(NamedTuple):
+    snapshots: tuple[Snapshot, ...]
+    reference: Reference
+    times: Split
+    names: tuple[str, ...]  # of the snapshots, for messages
+
+    @property
+    def dtype(self) -> Any:
+        return self.times.rounded.dtype
+
+    def checked(self) -> tuple["Problem", list[Fault]]:
+        """The problem with placeholders for whatever is invalid, and its faults."""
+        snapshots, found = zip(
+            *(each.checked(name) for each, name in zip(self.snapshots, self.names, strict=True)), strict=True
+        )
+        (reference, reference_faults), (times, time_fault) = (
+            self.reference.checked(),
+            checked_times(self.times),
+        )
+        faults = [*(fault for faults in found for fault in faults), *reference_faults, time_fault]
+        return Problem(snapshots, reference, times, self.names), faults
+
+
+def as_problem(marginals: Any, reference: Any, times: Any, names: Sequence[str] = ()) -> Problem:
+    """Everything in the dtype that the snapshots and the reference promote to."""
+    if not isinstance(reference, Reference):
+        raise TypeError(
+            f"reference must be a process such as sb.Brownian(epsilon), not {type(reference).__name__}."
+        )
+    if isinstance(marginals, Snapshot) or len(marginals) < 2:
+        raise ValueError("marginals must be a sequence of at least two snapshots.")
+    names = tuple(names or (f"marginals[{index}]" for index in range(len(marginals))))
+    snapshots = tuple(map(as_snapshot, marginals, names))
+    leaves, structure = jax.tree.flatten((snapshots, reference))
+    dtype = jnp.promote_types(jnp.result_type(*filter(eqx.is_inexact_array, leaves)), jnp.float32)
+
+    def cast(leaf: Any) -> Any:
+        # A weak type is part of jit's key, so `1.0` and `jnp.float32(1)` would compile twice.
+        differs = eqx.is_inexact_array(leaf) and (leaf.dtype != dtype or getattr(leaf, "weak_type", False))
+        return lax.convert_element_type(leaf, dtype) if differs else leaf
+
+    snapshots, reference = jax.tree.unflatten(structure, map(cast, leaves))
+    return Problem(snapshots, reference, as_times(times, len(snapshots), dtype), names)

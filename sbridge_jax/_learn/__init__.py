@@ -1,0 +1,1 @@
+"""Losses, and parameters learned from data."""

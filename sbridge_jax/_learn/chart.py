@@ -1,0 +1,74 @@
+"""The parameters that a fit varies, as one unconstrained vector of dimensionless numbers."""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from .._references.base import Reference
+
+Coordinates = Float[Array | np.ndarray, " parameters"]
+
+
+class Chart(eqx.Module):
+    """Zero is the start. A positive parameter moves by factors, and any other in units of its size."""
+
+    start: Reference
+    units: tuple[Array, ...]
+    varied: tuple[int, ...] = eqx.field(static=True)  # indices among the reference's leaves
+    positive: tuple[bool, ...] = eqx.field(static=True)
+
+    @staticmethod
+    def of(reference: Reference, where: Callable[[Any], Any], dtype: Any) -> "Chart":
+        leaves, structure = jax.tree.flatten(reference)
+        indices: Any = jax.tree.unflatten(structure, range(len(leaves)))
+        chosen = sorted(set(jax.tree.leaves(where(indices))))
+        varied = tuple(k for k in chosen if eqx.is_inexact_array_like(leaves[k]))
+        if not varied:
+            raise ValueError("where must select at least one floating-point leaf of the reference.")
+        leaves = [jnp.asarray(leaf, dtype) if k in varied else leaf for k, leaf in enumerate(leaves)]
+        positive = tuple(k in jax.tree.leaves(indices.positive()) for k in varied)
+        units = tuple(jnp.asarray(_size(leaves[k]) or 1, dtype) for k in varied)
+        return Chart(jax.tree.unflatten(structure, leaves), units, varied, positive)
+
+    @property
+    def _leaves(self) -> list[Array]:
+        leaves = jax.tree.leaves(self.start)
+        return [leaves[k] for k in self.varied]
+
+    @property
+    def logarithmic(self) -> np.ndarray:
+        """Which coordinates are the logarithms of positive parameters."""
+        return np.repeat(self.positive, [leaf.size for leaf in self._leaves])
+
+    @property
+    def scalar(self) -> np.ndarray:
+        """Which coordinates are parameters by themselves, and not entries of an array."""
+        return np.repeat([leaf.size == 1 for leaf in self._leaves], [leaf.size for leaf in self._leaves])
+
+    def at(self, coordinates: Coordinates) -> Reference:
+        return self._fill(
+            coordinates,
+            lambda leaf, unit, positive, part: leaf * jnp.exp(part) if positive else leaf + unit * part,
+        )
+
+    def errors(self, coordinates: Coordinates, errors: Coordinates) -> Reference:
+        """A tree like the reference, with the errors of the coordinates in the parameters' own units."""
+        there = eqx.tree_at(lambda chart: chart.start, self, self.at(coordinates))
+        return there._fill(errors, lambda leaf, unit, positive, part: part * (leaf if positive else unit))
+
+    def _fill(self, vector: Coordinates, value: Callable[[Array, Array, bool, Array], Array]) -> Reference:
+        leaves, structure = jax.tree.flatten(self.start)
+        parts = jnp.split(vector, np.cumsum([leaves[k].size for k in self.varied])[:-1])
+        for k, unit, positive, part in zip(self.varied, self.units, self.positive, parts, strict=True):
+            leaves[k] = value(leaves[k], unit, positive, part.reshape(leaves[k].shape).astype(unit.dtype))
+        return jax.tree.unflatten(structure, leaves)
+
+
+def _size(leaf: Array) -> float:
+    finite = np.nan_to_num(np.asarray(leaf, float), posinf=0, neginf=0)
+    return float(np.sqrt((finite**2).mean()))

@@ -1,0 +1,209 @@
+"""First and second derivatives, against finite differences of an independent solver."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import sbridge_jax as sb
+from tests.oracles import action, entropic
+from tests.problems import BASE, CASES, KINDS
+
+WEIGHTS = np.sin(np.arange(1.0, 10.0) ** 2).reshape(3, 3)
+# Two clusters in balance, which exchange 4e-5 of the mass.
+CLUSTERS = {"x": [0, 0.3, 3.16], "y": [0.1, 0.35, 3.2], "a": [0.25, 0.25, 0.5], "b": [0.2, 0.3, 0.5], "e": 0.45}
+VARIANTS = {
+    **{name: CASES[name] for name in ("base", "empty start", "empty end", "large lengths", "cost 1e3", "outlier")},
+    **{name: CASES[name] for name in ("different totals", "nearly flat", "itself", "descending")},
+    "padding": {"x": [0, 1, 1e4], "a": [0.5, 0.5, 0]},
+    "clusters": CLUSTERS,
+    "one-way clusters": CLUSTERS | {"b": [0.2, 0.3 + 2**-15, 0.5 - 2**-15], "e": 0.1},
+}
+
+
+def flat(changes):
+    return np.concatenate([np.ravel(value) for value in (BASE | changes).values()]).astype(float)
+
+
+def parts(vector):
+    return *vector[:-1].reshape(4, 3), vector[-1]
+
+
+def truth(vector):
+    x, y, a, b, e = parts(vector)
+    plan, cost = entropic(action(x, y), a, b, e)
+    return np.array([cost, (WEIGHTS * plan).sum()])
+
+
+def outputs(kind, vector, **options):
+    bridge = sb.solve(*KINDS[kind](*parts(vector)), **options)
+    return jnp.stack([bridge.cost, (WEIGHTS * bridge.plan()).sum()])
+
+
+@functools.cache
+def jacobian(kind, mode):
+    return jax.jit(mode(functools.partial(outputs, kind)))
+
+
+def differences(function, vector):
+    """One-sided, so that they lead into empty cells, and of second order."""
+    x, y, a, b, e = parts(vector)
+    steps = np.concatenate([np.full(6, 1e-5 * min(e**0.5, 1e4 * e)), [a.sum() * 1e-8] * 3, [b.sum() * 1e-8] * 3, [e * 1e-5]])
+    here = function(vector)
+    moved = [(function(vector + move), function(vector + 2 * move)) for move in np.diag(steps)]
+    return np.stack([(4 * one - two - 3 * here) / (2 * h) for (one, two), h in zip(moved, steps, strict=True)], -1)
+
+
+@functools.cache
+def expected(case, dtype):
+    return differences(truth, flat(VARIANTS[case]).astype(dtype).astype(float))
+
+
+def assert_close(found, wanted, vector, dtype):
+    """Each output's derivatives, in units of what is varied."""
+    x, y, a, b, e = parts(vector)
+    units = np.concatenate([np.full(6, np.ptp(y)), [a.sum()] * 3, [b.sum()] * 3, [e]])
+    for row, true_row in zip(np.asarray(found, float) * units, wanted * units, strict=True):
+        for group in np.split(np.arange(13), [6, 12]):
+            scale = np.abs(true_row[group]).max() + 0.02 * np.abs(true_row).max()
+            assert np.abs(row - true_row)[group].max() < (1e-2 if dtype == np.float32 else 1e-5) * scale
+
+
+@pytest.mark.parametrize("case", VARIANTS)
+@pytest.mark.parametrize("mode", [jax.jacrev, jax.jacfwd])
+@pytest.mark.parametrize("kind", KINDS)
+def test_first_derivatives(dtype, kind, mode, case):
+    vector = flat(VARIANTS[case])
+    found, wanted = np.array(jacobian(kind, mode)(jnp.asarray(vector))), expected(case, dtype).copy()
+    assert np.isfinite(found).all()
+    if case == "padding":
+        # Mass put that far away changes the cost by more than rounding can follow.
+        found[:, 8] = wanted[:, 8] = 0
+    assert_close(found, wanted, vector, dtype)
+
+
+@pytest.mark.parametrize(
+    ("kind", "outer", "inner"),
+    [("cloud", jax.jacfwd, jax.jacrev), ("cloud", jax.jacrev, jax.jacrev), ("matrix", jax.jacrev, jax.jacfwd),
+     ("function", jax.jacfwd, jax.jacfwd), ("plane", jax.jacfwd, jax.jacrev)],
+)  # fmt: skip
+def test_second_derivatives(dtype, kind, outer, inner):
+    second = jax.jit(outer(inner(functools.partial(outputs, kind))))
+    for case in ("base", "empty start"):
+        vector = flat(VARIANTS[case])
+        with jax.enable_x64(True):
+            wanted = differences(lambda at: np.asarray(jacobian(kind, jax.jacrev)(jnp.asarray(at))), vector)
+        for found, true in zip(second(jnp.asarray(vector)), wanted, strict=True):
+            assert np.abs(found - true).max() < (1e-2 if dtype == np.float32 else 1e-5) * np.abs(true).max()
+
+
+@pytest.mark.parametrize("scale", [1e-12, 1e12])
+def test_a_loss_of_any_size(dtype, scale):
+    vector = flat({})
+    pull_back = jax.jit(jax.vjp(functools.partial(outputs, "cloud"), jnp.asarray(vector))[1])
+    found = pull_back(jnp.array([0, scale]))[0] / scale
+    assert_close(found[None], expected("base", dtype)[1:], vector, dtype)
+
+
+@pytest.mark.parametrize("kind", ["cloud", "plane"])
+def test_a_weak_exchange_is_right_or_fails(dtype, kind):
+    def exchange(vector):
+        plan = sb.solve(*KINDS[kind](*parts(vector)), throw=False).plan()
+        return plan[:2, 2].sum() + plan[2, :2].sum()
+
+    def true_exchange(vector):
+        plan = entropic(action(*parts(vector)[:2]), *parts(vector)[2:])[0]
+        return plan[:2, 2].sum() + plan[2, :2].sum()
+
+    slope, finished = jax.jit(jax.grad(lambda e, vector: exchange(vector.at[-1].set(e)))), []
+    for epsilon in (0.45, 0.38, 0.32, 0.25, 0.2):
+        vector, step = flat(CLUSTERS | {"b": [0.125, 0.375, 0.5], "e": epsilon}), np.eye(13)[-1] * 1e-4
+        found = slope(epsilon, jnp.asarray(vector))
+        finished.append(bool(np.isfinite(found)))
+        if finished[-1]:
+            assert found == pytest.approx((true_exchange(vector + step) - true_exchange(vector - step)) / 2e-4, 1e-2)
+    assert finished[0] and finished[-1] == (dtype == np.float64)
+
+
+def test_a_derivative_in_masses_that_cannot_be_resolved_raises():
+    x, y, a, b, _ = parts(flat(CLUSTERS))
+
+    def cost(x, a):
+        return sb.solve([sb.Cloud(x, a), sb.Cloud(y, b)], sb.Brownian(0.1)).cost
+
+    assert np.isfinite(jax.grad(cost, 0)(x, a)).all()
+    with pytest.raises(Exception, match="could not be computed accurately"):
+        jax.grad(cost, 1)(x, a)
+
+
+def test_forbidden_moves(dtype):
+    def both(costs, epsilon, a):
+        bridge = sb.solve([a, [0.6, 0.4]], sb.Gibbs(costs, epsilon))
+        return jnp.stack([bridge.cost, bridge.plan()[1, 0]])
+
+    by_cost, by_epsilon, by_mass = jax.jacrev(both, (0, 1, 2))(jnp.array([[0, np.inf], [1, 0]]), 0.5, jnp.array([0.3, 0.7]))
+    # The margins alone fix this plan.
+    np.testing.assert_allclose(by_cost, [[[0.3, 0], [0.3, 0.4]], np.zeros((2, 2))], atol=2e-4)
+    information = 0.3 * np.log(1 / 0.6) + 0.3 * np.log(0.3 / 0.42) + 0.4 * np.log(1 / 0.7)
+    np.testing.assert_allclose(by_epsilon, [information, 0], atol=2e-4)
+    np.testing.assert_allclose(by_mass[1], [-0.7, 0.3], atol=2e-4)
+
+
+def test_one_point_against_one_and_duplicates(dtype):
+    def total(x, y, epsilon):
+        bridge = sb.solve([sb.Cloud(x), sb.Cloud(y)], sb.Brownian(epsilon))
+        return bridge.cost + (bridge.plan() ** 2).sum()
+
+    for copies in (1, 3):
+        by_x, by_y, by_epsilon = jax.grad(total, (0, 1, 2))(jnp.full(copies, 1.0), jnp.full(copies, 3.0), 0.5)
+        np.testing.assert_allclose([*by_x, *by_y, by_epsilon], [-2 / copies] * copies + [2 / copies] * copies + [0], atol=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["cloud", "plane", "matrix"])
+def test_a_bad_member_leaves_the_others_alone(kind):
+    good = jnp.asarray(flat({})[:-1])
+    batch = jnp.stack([good, good.at[7].set(np.nan), good.at[0].set(np.nan), good])
+
+    def total(batch, epsilon, counted):
+        def member(vector, max_steps):
+            return outputs(kind, jnp.append(vector, epsilon), throw=False, max_steps=max_steps).sum()
+
+        return jnp.where(counted, jax.vmap(member)(batch, jnp.array([100, 100, 100, 2])), 0).sum()
+
+    gradient, wanted = jax.jit(jax.grad(total, (0, 1))), expected("base", np.dtype("float32")).sum(0)
+    by_member, by_epsilon = gradient(batch, 0.5, jnp.arange(4) == 0)
+    np.testing.assert_allclose([*by_member[0], by_epsilon], wanted, atol=2e-3)
+    assert (by_member[1:] == 0).all()
+    by_member, by_epsilon = gradient(batch, 0.5, jnp.ones(4, bool))
+    assert np.isnan(by_epsilon) and np.isnan(by_member).any(axis=1).tolist() == [False, True, True, True]
+
+
+@pytest.mark.parametrize("output", [0, 1])
+def test_a_gradient_alone_still_reports_a_failed_solve(output):
+    gradient = jax.jit(jax.grad(lambda vector: outputs("cloud", vector, max_steps=2)[output]))
+    with pytest.raises(Exception, match="max_steps"):
+        jax.block_until_ready(gradient(jnp.asarray(flat({}))))
+
+
+def test_scan_and_vmap_in_either_order():
+    vectors = jnp.stack([flat(VARIANTS[case]) for case in ("base", "empty end")])
+    wanted = np.stack([expected(case, np.dtype("float32")).sum(0) for case in ("base", "empty end")])
+
+    def loss(vector):
+        return outputs("cloud", vector).sum()
+
+    def scanned(vectors):
+        return jax.lax.scan(lambda total, vector: (total + loss(vector), None), 0.0, vectors)[0]
+
+    np.testing.assert_allclose(jax.grad(scanned)(vectors), wanted, atol=3e-3)
+    np.testing.assert_allclose(jax.lax.map(jax.vmap(jax.grad(loss)), vectors[None])[0], wanted, atol=3e-3)
+
+
+def test_memory_does_not_depend_on_the_steps():
+    def memory(max_steps):
+        gradient = jax.grad(lambda vector: outputs("cloud", vector, max_steps=max_steps)[1])
+        return jax.jit(gradient).lower(jnp.asarray(flat({}))).compile().memory_analysis().temp_size_in_bytes
+
+    assert memory(100_000) == memory(10)
