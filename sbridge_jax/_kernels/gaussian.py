@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from .._arrays import LOG_ZERO, Scalar, dot, headroom, inverse_cdf, log_mass, map_tiles
 from .._batching import batch_max
+from .._rules import differentiated_by
 from .._sites import Lattice, Sites
 from .base import LEAST_RATIO, Absorbed, Kernel, Means, Summary, Tilted, Vector, unabsorbed
 from .dense import Dense
@@ -181,18 +182,17 @@ def _empty_cell_term(kernel: Separable, potential: Vector, mass: Vector, occupie
     return jnp.log1p(jnp.exp(jnp.minimum(log_sum - occupied, headroom(mass.dtype))) * mean)
 
 
-@eqx.filter_custom_jvp
-def _from_empty_cells(kernel: Separable, potential: Vector, mass: Vector, occupied: Vector) -> Vector:
-    return jnp.zeros_like(occupied)
-
-
-@_from_empty_cells.def_jvp
 def _differentiate_empty_cells(primals: tuple, tangents: tuple) -> tuple[Vector, Vector]:
     def term(kernel: Separable, potential: Vector, mass: Vector, occupied: Vector) -> Vector:
         compute = jax.checkpoint(functools.partial(_empty_cell_term, kernel, potential, mass))
         return lax.cond(batch_max((mass == 0).any()), compute, jnp.zeros_like, occupied)
 
     return eqx.filter_jvp(term, primals, tangents)
+
+
+@differentiated_by(_differentiate_empty_cells)
+def _from_empty_cells(kernel: Separable, potential: Vector, mass: Vector, occupied: Vector) -> Vector:
+    return jnp.zeros_like(occupied)
 
 
 @jax.custom_jvp

@@ -24,21 +24,19 @@ from .._batching import batch_max
 Lines = Float[Array, "_ lines"]
 Axis = Float[Array, " _"]
 
-# Block lengths to try in turn. Length 1 is a plain log-sum-exp, which is always exact.
-_LENGTHS = (32, 16, 4, 1)
+# Block lengths to try in turn. Length 1 is a plain log-sum-exp, which is always exact. Each length is
+# compiled for every use and derivative, so only the loop has many.
+_LENGTHS, _LOOP_LENGTHS, _CHANGE_LENGTHS = (2**30, 16, 1), (32, 16, 4, 1), (16, 4, 1)
 _FEW_TERMS = 2**14  # too few for blocks to repay their compilation
 
 
-@functools.partial(jax.jit, static_argnames="whole")
-def gaussian_pass(values: Lines, x: Axis, y: Axis, whole: bool = True) -> Lines:
-    """log Σ_j exp(values_j - (x_i - y_j)²/2) for each line, with the longest blocks that are exact.
-
-    `whole` says whether to try the whole axis as one block.
-    """
+@functools.partial(jax.jit, static_argnames="lengths")
+def gaussian_pass(values: Lines, x: Axis, y: Axis, lengths: tuple[int, ...] = _LENGTHS) -> Lines:
+    """log Σ_j exp(values_j - (x_i - y_j)²/2) for each line, with the longest blocks that are exact."""
     longest = max(len(x), len(y))
     if values.size * len(x) <= _FEW_TERMS:
         return _blocked_pass(longest, values, x, y)
-    counts = sorted({-(-longest // length) for length in ((longest,) * whole + _LENGTHS)})
+    counts = sorted({-(-longest // length) for length in lengths})
     fixed_x, fixed_y = lax.stop_gradient((x, y))
     spans = [jnp.abs(_blocks(fixed_x, c)[1]).max() * jnp.abs(_blocks(fixed_y, c)[1]).max() for c in counts]
     choice = batch_max(jnp.argmax(jnp.stack(spans) <= headroom(x.dtype)))
@@ -71,7 +69,7 @@ def linearised_pass(values: Lines, x: Axis, y: Axis) -> tuple[Lines, Callable[[L
     Each is one plain matrix product, and takes blocks only if underflow may have cost it a digit.
     """
     if values.size * len(x) <= _FEW_TERMS or len(x) * len(y) > 4 * TILE:
-        return gaussian_pass(values, x, y), functools.partial(_exact_change, values, x, y, True)
+        return gaussian_pass(values, x, y, _LOOP_LENGTHS), functools.partial(_exact_change, values, x, y)
     # Both factors are lifted into the upper half of the exponent's range, which would otherwise go unused.
     info = jnp.finfo(values.dtype)
     lift = 2.0 ** ((info.maxexp - len(y).bit_length() - 1) // 2)
@@ -86,15 +84,15 @@ def linearised_pass(values: Lines, x: Axis, y: Axis) -> tuple[Lines, Callable[[L
     unsafe = batch_max(sums.min() < len(y) * lift * float(info.tiny / info.eps))
 
     def derivative(change: Lines) -> Lines:
-        exact = functools.partial(_exact_change, values, x, y, False, change)
+        exact = functools.partial(_exact_change, values, x, y, change)
         return lax.cond(unsafe, exact, lambda: dot(matrix, weights * change) / sums)
 
-    exact = functools.partial(gaussian_pass, values, x, y, whole=False)
+    exact = functools.partial(gaussian_pass, values, x, y, _LOOP_LENGTHS)
     return lax.cond(unsafe, exact, lambda: top + 2 * jnp.log(jnp.sqrt(sums) / lift)), derivative
 
 
-def _exact_change(values: Lines, x: Axis, y: Axis, whole: bool, change: Lines) -> Lines:
-    return jax.jvp(lambda values: gaussian_pass(values, x, y, whole), (values,), (change,))[1]
+def _exact_change(values: Lines, x: Axis, y: Axis, change: Lines) -> Lines:
+    return jax.jvp(lambda values: gaussian_pass(values, x, y, _CHANGE_LENGTHS), (values,), (change,))[1]
 
 
 def _blocks(axis: Float[Array, " n"], count: int) -> tuple[Float[Array, " p"], Float[Array, "p u"]]:

@@ -6,7 +6,8 @@ import numpy as np
 
 
 class Curvature(NamedTuple):
-    errors: np.ndarray  # standard errors, NaN if the sample size is unknown
+    spreads: np.ndarray  # the standard errors that one observation would leave
+    size: float  # the number of observations, or NaN
     flat: np.ndarray  # the loss hardly depends on this coordinate, once the others are free
     newton: np.ndarray  # the move to the optimum, in the directions that are not flat
 
@@ -24,9 +25,13 @@ class Curvature(NamedTuple):
         directions = vectors[:, firm] * inverse_roots[:, None]
         covariance = directions / values[firm] @ directions.T
         flat = (vectors[:, ~firm] ** 2).sum(axis=1) > 1e-3
-        return Curvature(np.sqrt(np.diag(covariance) / size), flat, -covariance @ gradient)
+        return Curvature(np.sqrt(np.diag(covariance)), size, flat, -covariance @ gradient)
 
     @property
-    def far(self) -> np.ndarray:
-        """Where the optimum is still noticeably far, both absolutely and for its standard error."""
-        return np.abs(self.newton) > np.fmax(0.02, self.errors / 10)
+    def errors(self) -> np.ndarray:
+        return self.spreads / np.sqrt(self.size)
+
+    def unpinned(self, logarithmic: np.ndarray) -> np.ndarray:
+        """Where the loss is flat or still falling, or a 95% interval would span a factor of 50."""
+        far = np.abs(self.newton) > np.where(logarithmic, np.fmax(0.02, self.errors / 10), self.spreads / 100)
+        return self.flat | far | (logarithmic & (self.errors > 1))

@@ -30,7 +30,7 @@ class Evidence(eqx.Module):
         """The number of independent observations, or NaN if that is not known."""
 
 
-def _count(mass: Any, size: float | None) -> float:
+def _count(mass: Any, size: Any) -> float:
     """`size` if it is given, and otherwise the total if the masses are whole numbers."""
     if size is not None:
         if not 0 < size < math.inf:
@@ -60,7 +60,7 @@ class Flows(Evidence):
     size: np.ndarray
     i: int = eqx.field(static=True)
 
-    def __init__(self, counts: Any, i: int = 0, *, size: float | None = None) -> None:
+    def __init__(self, counts: Any, i: int = 0, *, size: Any = None) -> None:
         counts = np.asarray(as_float(counts, "Flows' counts"), float)
         if counts.ndim != 2:
             raise ValueError(f"Flows' counts must be a matrix, but have shape {counts.shape}.")
@@ -99,7 +99,7 @@ class Holdout(Evidence):
     snapshot: Grid | Cloud
     size: np.ndarray
 
-    def __init__(self, t: Any, snapshot: Any, *, size: float | None = None) -> None:
+    def __init__(self, t: Any, snapshot: Any, *, size: Any = None) -> None:
         if not isinstance(snapshot, Grid | Cloud):
             raise TypeError(f"Holdout's snapshot must be a Grid or a Cloud, not {type(snapshot).__name__}.")
         Verdict.of(snapshot.checked("Holdout's snapshot")[1]).enforce(None)
@@ -136,7 +136,7 @@ class NoDrift(Evidence):
 
     size: np.ndarray
 
-    def __init__(self, *, size: float | None = None) -> None:
+    def __init__(self, *, size: Any = None) -> None:
         self.size = np.array(math.nan if size is None else _count(None, size))
 
     def loss(self, bridge: Bridge) -> Scalar:

@@ -28,7 +28,7 @@ from .evidence import Evidence
 from .search import Point, Search
 
 MAX_HESSIAN = 100  # parameters; each costs a gradient's work
-_NEWTON_ROUNDS = 6
+_NEWTON_ROUNDS = 20
 
 _FAILURES = {
     Status.max_steps: "The fit did not converge within max_steps. Raise it, or vary fewer parameters.",
@@ -122,7 +122,7 @@ def fit(
         progress: show a progress bar.
 
     >>> rng = np.random.default_rng(0)
-    >>> start = rng.uniform(0, 30, (200, 2))
+    >>> start = rng.uniform(0, 150, (200, 2))
     >>> end = rng.permutation(start + 0.5 * rng.normal(size=start.shape))
     >>> found = sb.fit([sb.Cloud(start), sb.Cloud(end)], sb.Brownian(25.0), sb.NoDrift())
     >>> bool(abs(found.reference.epsilon - 0.5**2) < 2 * found.stderr < 0.05)
@@ -152,13 +152,12 @@ def fit(
         assessed = status == Status.converged and len(errors) <= MAX_HESSIAN
         if assessed:
             point, curvature = _refine(search, objective, point, size)
-            if curvature is None:
+            unpinned = search.flat_at(point) if curvature is None else curvature.unpinned(chart.logarithmic)
+            errors = np.where(unpinned, np.inf, errors if curvature is None else curvature.errors)
+            if (unpinned & chart.scalar).any():
+                status = Status.unidentified
+            elif curvature is None:
                 status = Status.precision
-            else:
-                # Past this, a 95% interval would span a factor of 50.
-                unpinned = curvature.flat | curvature.far | (chart.logarithmic & (curvature.errors > 1))
-                errors = np.where(unpinned, np.inf, curvature.errors)
-                status = Status.unidentified if (unpinned & chart.scalar).any() else status
     if throw and status != Status.converged:
         raise BridgeError(_FAILURES[status])
     return Fit(
@@ -224,7 +223,7 @@ def _refine(
             break
         scales = np.where(search.logarithmic, 1, np.maximum(1, np.abs(point.coordinates)))
         curvature = Curvature.of(hessian, point.gradient, scales, size, search.eps)
-        worthwhile = remaining and np.abs(curvature.newton).max() > search.eps**0.45
+        worthwhile = remaining and -curvature.newton @ point.gradient > search.eps**1.1
         moved = search.along(point, curvature.newton) if worthwhile else None
         if moved is None:
             return point, curvature

@@ -57,6 +57,15 @@ class Search(NamedTuple):
             best = last
         return best
 
+    def flat_at(self, point: Point) -> np.ndarray:
+        """Which logarithmic coordinates can move a whole rung, one way or the other, at no loss."""
+        flat = np.zeros_like(self.logarithmic)
+        for axis in np.flatnonzero(self.logarithmic):
+            move = _SCAN_FACTOR * (np.arange(len(flat)) == axis)
+            losses = [self.evaluate(point.coordinates + sign * move, point.warm).loss for sign in (1, -1)]
+            flat[axis] = min(losses) < point.loss + self._noise(point)
+        return flat
+
     def descend(self, point: Point, max_steps: int) -> tuple[Point, int]:
         """L-BFGS until it stops gaining. It returns `max_steps` only if it had not."""
         state, losses = _LBFGS.init(point.gradient), [point.loss]

@@ -1,7 +1,7 @@
 """What a Markov reference process provides."""
 
 import abc
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -82,7 +82,7 @@ class Reference(eqx.Module):
     epsilon: eqx.AbstractVar[Scalar]
     symmetric: eqx.AbstractClassVar[bool]  # a move is certain to be as likely as its reverse
 
-    def positive(self) -> tuple[Array, ...]:
+    def positive(self) -> tuple[Any, ...]:
         """The parameters that must stay positive."""
         return (self.epsilon,)
 

@@ -16,6 +16,7 @@ from jax import lax
 from .._arrays import Flag, Scalar, Tree, dot, split_like
 from .._batching import batch_max
 from .._failures import Fault, Status, Verdict, blank_if
+from .._rules import differentiated_by
 from .krylov import Krylov
 from .loop import Count
 from .polish import floor, inner, polish, resolves_masses
@@ -46,20 +47,14 @@ class Anchor(eqx.Module):
         return inaccurate & ~self.failed if self.throw else inaccurate | self.failed
 
 
-@eqx.filter_custom_jvp
-def implicit_potentials(system: System, anchor: Anchor) -> Potentials:
-    """The solution's potentials, as a differentiable function of the system."""
-    return anchor.potentials
-
-
-@implicit_potentials.def_jvp
 def _polish_first(primals: tuple, tangents: tuple) -> tuple[Potentials, Potentials]:
     system, anchor = primals
     return _differentiate((system, _polished(system, anchor)), tangents)
 
 
-@eqx.filter_custom_jvp
-def _polished_potentials(system: System, anchor: Anchor) -> Potentials:
+@differentiated_by(_polish_first)
+def implicit_potentials(system: System, anchor: Anchor) -> Potentials:
+    """The solution's potentials, as a differentiable function of the system."""
     return anchor.potentials
 
 
@@ -78,7 +73,9 @@ def _differentiate(primals: tuple, tangents: tuple) -> tuple[Potentials, Potenti
     )
 
 
-_polished_potentials.def_jvp(_differentiate)
+@differentiated_by(_differentiate)
+def _polished_potentials(system: System, anchor: Anchor) -> Potentials:
+    return anchor.potentials
 
 
 def _polished(system: System, anchor: Anchor) -> Anchor:
@@ -123,45 +120,55 @@ def _solve(
     """Solve apply(x) = rhs, where `apply` is the Jacobian or its transpose."""
     each = jax.tree.map
     marginals = each(jnp.multiply, masses, linearised.ratios)
-    occupied = each(lambda marginal: marginal > 0, marginals)
+    info = jnp.finfo(marginals[0].dtype)
+    # Dividing by a smaller marginal could overflow.
+    occupied = each(lambda marginal: marginal > float(info.tiny) ** 0.6, marginals)
 
-    def size_of(parts: Potentials) -> Scalar:
-        largest = jnp.abs(jnp.concatenate(parts)).max()
-        return jnp.where(largest > 0, largest, 1)
+    def on_occupied(parts: Potentials) -> Potentials:
+        return each(lambda part, has: jnp.where(has, part, 0), parts, occupied)
 
-    # Tangents come in any size, so scale twice: into range, and then to unit norm.
+    def scaled(parts: Potentials, factor: Scalar) -> Potentials:
+        return each(lambda part: part * factor, parts)
+
+    def total(parts: Potentials) -> Scalar:
+        return jnp.abs(jnp.concatenate(parts)).sum()
+
+    def weighted(parts: Potentials) -> Potentials:
+        return each(jnp.multiply, marginals, parts)
+
+    # Tangents come in any size, so scale twice: into range, and then to a mean size of 1.
     if transposed:
         # The Jacobian is the identity on massless points. One step takes them, and leaves a multiple
         # of the marginals, for which the transpose is the Jacobian itself.
-        size = size_of(rhs)
-        scaled = each(lambda part: part / size, rhs)
-        left = each(jnp.subtract, scaled, apply(scaled))
-        source = each(
-            lambda part, weight, has: part / jnp.where(has, weight, jnp.inf), left, marginals, occupied
-        )
+        size = _positive(total(rhs))
+        left = each(jnp.subtract, first := scaled(rhs, 1 / size), apply(first))
+        source = on_occupied(each(jnp.divide, left, marginals))
+        lost = total(left) - total(on_occupied(left))
     else:
-        scaled = each(lambda part, has: jnp.where(has, part, 0), rhs, occupied)
-        size = size_of(scaled)
-        source = each(lambda part: part / size, scaled)
-    norm = jnp.sqrt(inner(marginals, source, source))
-    norm = jnp.where(norm > 0, norm, 1)
+        size = _positive(jnp.abs(jnp.concatenate(on_occupied(rhs))).max())
+        first, source, lost = rhs, scaled(on_occupied(rhs), 1 / size), 0
+    norm = _positive(total(weighted(source)))
 
     # The solve runs down to rounding. Two clusters that exchange little mass give a part of the source
     # that is as small as the exchange, yet a part of the solution that is not small at all.
-    eps = float(jnp.finfo(norm.dtype).eps)
+    eps = float(info.eps)
     krylov = Krylov(2 * floor(eps), floor(eps) ** 0.5, eps, anchor.budget)
-    unit, effort = linearised.solve(each(lambda part: part / norm, source), krylov)
+    unit, effort = linearised.solve(scaled(source, 1 / norm), krylov)
     if transposed:
-        x = each(lambda part, weight, z: (part + weight * z * norm) * size, scaled, marginals, unit)
+        x = scaled(each(jnp.add, first, weighted(scaled(unit, norm))), size)
     else:
-        x = each(lambda z, has: jnp.where(has, z * norm * size, 0), unit, occupied)
+        x = scaled(scaled(on_occupied(unit), norm), size)
         x = each(lambda z, part, image: z + (part - image), x, rhs, apply(x))
 
-    # `unit` is as long as the system amplifies. It amplifies rounding, and the marginals' error, as much.
-    doubt = 2 * eps * jnp.sqrt(inner(marginals, unit, unit))
+    # `unit` is as large as the system amplifies. It amplifies rounding, and the marginals' error, as much.
+    doubt = eps * total(weighted(unit)) / len(unit) + lost
     doubt += jnp.abs(inner(marginals, unit, each(jnp.log, linearised.ratios)))
     wanted = (jnp.concatenate(rhs) != 0).any()
     return _fail_if(wanted & anchor.doubts(~(effort.solved & (doubt < 0.01))), anchor.throw, x)
+
+
+def _positive(value: Scalar) -> Scalar:
+    return jnp.where(value > 0, value, 1)
 
 
 def optimal_value(system: System, anchor: Anchor, temperature: Scalar) -> Scalar:
@@ -175,12 +182,6 @@ def optimal_value(system: System, anchor: Anchor, temperature: Scalar) -> Scalar
     return value
 
 
-@eqx.filter_custom_jvp
-def _dual_value(system: System, anchor: Anchor, temperature: Scalar) -> Scalar:
-    return _pairing(system, anchor.potentials)
-
-
-@_dual_value.def_jvp
 def _envelope(primals: tuple, tangents: tuple) -> tuple[Scalar, Scalar]:
     """The value is stationary in the potentials, so its first derivative needs no linear solve."""
     (system, anchor, temperature), tangent = primals, tangents[0]
@@ -203,6 +204,11 @@ def _envelope(primals: tuple, tangents: tuple) -> tuple[Scalar, Scalar]:
         return lax.cond(batch_max(anchor.steps >= 0), jax.checkpoint(dual), lambda _, t: 0 * t, system, varied)
 
     return _dual_value(*primals), eqx.filter_jvp(dual_later, (system, temperature), (tangent, tangents[2]))[1]
+
+
+@differentiated_by(_envelope)
+def _dual_value(system: System, anchor: Anchor, temperature: Scalar) -> Scalar:
+    return _pairing(system, anchor.potentials)
 
 
 def _pairing(system: System, potentials: Potentials) -> Scalar:

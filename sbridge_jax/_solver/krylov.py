@@ -71,10 +71,11 @@ class Krylov(NamedTuple):
 
         def step(state: _State) -> _State:
             direction = state.direction
-            image = deflate(operator(direction))
+            image = jnp.where(occupied, operator(direction), 0)
             curvature, square = reduce_together(sums=[weights * direction * image, weights * direction**2])
             length = state.product / (jnp.maximum(curvature, 0) + self.shift * square)
-            residual = state.residual - length * (image + self.shift * direction)
+            # Rounding leaves a constant in the residual, which no step could remove.
+            residual = deflate(state.residual - length * (image + self.shift * direction))
             return conjugate(state._replace(solution=state.solution + length * direction), residual)
 
         zeros, one = jnp.zeros_like(rhs), jnp.ones_like(rhs[0])

@@ -21,7 +21,7 @@ _MOST_MOVES = 50
 
 class _State(NamedTuple):
     potentials: Potentials
-    longest: Scalar  # entry of the last move
+    longest: Scalar  # difference between two entries of the last move
     typical: Scalar
     moves: Count
     budget: Count  # of conjugate-gradient steps; none once the potentials have settled
@@ -40,16 +40,16 @@ def polish(system: System, potentials: Potentials, budget: Count) -> tuple[Poten
     """Better potentials, and whether they have settled."""
     masses = system.masses
     eps = float(jnp.finfo(masses[0].dtype).eps)
-    close = 10 * eps**0.29  # after a move this short, what is left is half its square
+    close = 7 * eps**0.29  # after a move this short, what is left is half its square
 
     def advance(state: _State) -> _State:
         linearised = system.linearise(state.potentials)
-        # With this shift, rounding alone cannot cause a move that is not close.
-        krylov = Krylov(floor(eps), close / 30, 2 * eps / close, state.budget)
+        # With this shift, rounding alone hardly causes a move that is not close.
+        krylov = Krylov(floor(eps), close / 30, eps / close, state.budget)
         rhs = tuple(jnp.where(m > 0, -jnp.log(r), 0) for m, r in zip(masses, linearised.ratios, strict=True))
         move, effort = linearised.solve(rhs, krylov)
         move = tuple(jnp.where(visible(mass), part, 0) for mass, part in zip(masses, move, strict=True))
-        longest, typical = jnp.abs(jnp.concatenate(move)).max(), jnp.sqrt(inner(masses, move, move))
+        longest, typical = jnp.stack([jnp.ptp(part) for part in move]).max(), jnp.sqrt(inner(masses, move, move))
         # An exchange grows exponentially along a move, where the model has it growing linearly.
         damping = jnp.where(longest > 1, (1 + jnp.log(longest)) / longest, 1)
         moved = jax.tree.map(lambda old, part: old + damping * part, state.potentials, move)
@@ -67,7 +67,7 @@ def polish(system: System, potentials: Potentials, budget: Count) -> tuple[Poten
     never = jnp.full_like(masses[0][0], jnp.inf)
     state = _State(potentials, never, never, jnp.int32(0), budget)
     state = lax.while_loop(lambda state: state.budget > 0, advance, state)
-    return system.complete(state.potentials), state.typical < 0.05
+    return system.complete(state.potentials), state.typical < 0.075
 
 
 def resolves_masses(system: System, potentials: Potentials, budget: Count) -> Flag:

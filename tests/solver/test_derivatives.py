@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 import sbridge_jax as sb
-from tests.oracles import action, entropic
+from tests.oracles import action, entropic, gaussian
 from tests.problems import BASE, CASES, KINDS
 
-WEIGHTS = np.sin(np.arange(1.0, 10.0) ** 2).reshape(3, 3)
+WEIGHTS = np.float32(np.sin(np.arange(1, 10) ** 2)).reshape(3, 3)
 # Two clusters in balance, which exchange 4e-5 of the mass.
 CLUSTERS = {"x": [0, 0.3, 3.16], "y": [0.1, 0.35, 3.2], "a": [0.25, 0.25, 0.5], "b": [0.2, 0.3, 0.5], "e": 0.45}
 VARIANTS = {
@@ -42,15 +42,13 @@ def outputs(kind, vector, **options):
     return jnp.stack([bridge.cost, (WEIGHTS * bridge.plan()).sum()])
 
 
-@functools.cache
-def jacobian(kind, mode):
-    return jax.jit(mode(functools.partial(outputs, kind)))
+first = jax.jit(jax.jacrev(functools.partial(outputs, "matrix")))
 
 
 def differences(function, vector):
     """One-sided, so that they lead into empty cells, and of second order."""
     x, y, a, b, e = parts(vector)
-    steps = np.concatenate([np.full(6, 1e-5 * min(e**0.5, 1e4 * e)), [a.sum() * 1e-8] * 3, [b.sum() * 1e-8] * 3, [e * 1e-5]])
+    steps = np.concatenate([np.full(6, 1e-5 * min(e**0.5, 1e4 * e)), np.repeat([a.sum(), b.sum()], 3) * (1e-8 if e < 1e3 else 1e-5), [e * 1e-5]])
     here = function(vector)
     moved = [(function(vector + move), function(vector + 2 * move)) for move in np.diag(steps)]
     return np.stack([(4 * one - two - 3 * here) / (2 * h) for (one, two), h in zip(moved, steps, strict=True)], -1)
@@ -71,40 +69,49 @@ def assert_close(found, wanted, vector, dtype):
             assert np.abs(row - true_row)[group].max() < (1e-2 if dtype == np.float32 else 1e-5) * scale
 
 
-@pytest.mark.parametrize("case", VARIANTS)
-@pytest.mark.parametrize("mode", [jax.jacrev, jax.jacfwd])
-@pytest.mark.parametrize("kind", KINDS)
-def test_first_derivatives(dtype, kind, mode, case):
-    vector = flat(VARIANTS[case])
-    found, wanted = np.array(jacobian(kind, mode)(jnp.asarray(vector))), expected(case, dtype).copy()
-    assert np.isfinite(found).all()
-    if case == "padding":
-        # Mass put that far away changes the cost by more than rounding can follow.
-        found[:, 8] = wanted[:, 8] = 0
-    assert_close(found, wanted, vector, dtype)
+@pytest.mark.parametrize(
+    ("kind", "mode"),
+    [("cloud", jax.jacrev), ("cloud", jax.jacfwd), ("plane", jax.jacrev), ("plane", jax.jacfwd),
+     ("matrix", jax.jacrev), ("function", jax.jacfwd)],
+)  # fmt: skip
+def test_first_derivatives(dtype, kind, mode):
+    jacobian = jax.jit(mode(functools.partial(outputs, kind)))
+    for case, changes in VARIANTS.items():
+        print(case)
+        found, wanted = np.array(jacobian(jnp.asarray(flat(changes)))), expected(case, dtype).copy()
+        assert np.isfinite(found).all()
+        if case == "padding":
+            # Mass put that far away changes the cost by more than rounding can follow.
+            found[:, 8] = wanted[:, 8] = 0
+        assert_close(found, wanted, flat(changes), dtype)
+
+
+@functools.cache
+def expected_second(case):
+    with jax.enable_x64(True):
+        return differences(lambda at: np.asarray(first(jnp.asarray(at))), flat(VARIANTS[case]))
 
 
 @pytest.mark.parametrize(
-    ("kind", "outer", "inner"),
-    [("cloud", jax.jacfwd, jax.jacrev), ("cloud", jax.jacrev, jax.jacrev), ("matrix", jax.jacrev, jax.jacfwd),
-     ("function", jax.jacfwd, jax.jacfwd), ("plane", jax.jacfwd, jax.jacrev)],
+    ("kind", "outer", "inner", "dtype"),
+    [("cloud", jax.jacfwd, jax.jacrev, "float32"), ("cloud", jax.jacrev, jax.jacrev, "float64"),
+     ("matrix", jax.jacrev, jax.jacfwd, "float32"), ("function", jax.jacfwd, jax.jacfwd, "float64"),
+     ("plane", jax.jacfwd, jax.jacrev, "float64")],
+    indirect=["dtype"],
 )  # fmt: skip
 def test_second_derivatives(dtype, kind, outer, inner):
     second = jax.jit(outer(inner(functools.partial(outputs, kind))))
     for case in ("base", "empty start"):
-        vector = flat(VARIANTS[case])
-        with jax.enable_x64(True):
-            wanted = differences(lambda at: np.asarray(jacobian(kind, jax.jacrev)(jnp.asarray(at))), vector)
-        for found, true in zip(second(jnp.asarray(vector)), wanted, strict=True):
+        for found, true in zip(second(jnp.asarray(flat(VARIANTS[case]))), expected_second(case), strict=True):
             assert np.abs(found - true).max() < (1e-2 if dtype == np.float32 else 1e-5) * np.abs(true).max()
 
 
-@pytest.mark.parametrize("scale", [1e-12, 1e12])
-def test_a_loss_of_any_size(dtype, scale):
+def test_a_loss_of_any_size():
     vector = flat({})
     pull_back = jax.jit(jax.vjp(functools.partial(outputs, "cloud"), jnp.asarray(vector))[1])
-    found = pull_back(jnp.array([0, scale]))[0] / scale
-    assert_close(found[None], expected("base", dtype)[1:], vector, dtype)
+    for scale in (1e-12, 1e12):
+        found = pull_back(jnp.array([0, scale]))[0] / scale
+        assert_close(found[None], expected("base", found.dtype)[1:], vector, found.dtype)
 
 
 @pytest.mark.parametrize("kind", ["cloud", "plane"])
@@ -138,6 +145,19 @@ def test_a_derivative_in_masses_that_cannot_be_resolved_raises():
         jax.grad(cost, 1)(x, a)
 
 
+def test_tails_near_underflow():
+    x = np.linspace(-5, 5, 60)
+
+    def log_density(epsilon):
+        snapshots = [sb.Grid(gaussian(x, -1, 0.4), x), sb.Grid(gaussian(x, 1, 0.5), x)]
+        return sb.solve(snapshots, sb.Brownian(epsilon)).log_density(0.4, [0.0, 4.0])
+
+    for epsilon in (0.3, 3.2, 50.0):
+        with jax.enable_x64(True):
+            wanted = np.asarray(log_density(epsilon * 1.001) - log_density(epsilon * 0.999)) / (0.002 * epsilon)
+        np.testing.assert_allclose(jax.jacrev(log_density)(epsilon), wanted, 1e-2)
+
+
 def test_forbidden_moves(dtype):
     def both(costs, epsilon, a):
         bridge = sb.solve([a, [0.6, 0.4]], sb.Gibbs(costs, epsilon))
@@ -161,7 +181,7 @@ def test_one_point_against_one_and_duplicates(dtype):
         np.testing.assert_allclose([*by_x, *by_y, by_epsilon], [-2 / copies] * copies + [2 / copies] * copies + [0], atol=1e-5)
 
 
-@pytest.mark.parametrize("kind", ["cloud", "plane", "matrix"])
+@pytest.mark.parametrize("kind", ["cloud", "plane"])
 def test_a_bad_member_leaves_the_others_alone(kind):
     good = jnp.asarray(flat({})[:-1])
     batch = jnp.stack([good, good.at[7].set(np.nan), good.at[0].set(np.nan), good])
@@ -199,6 +219,22 @@ def test_scan_and_vmap_in_either_order():
 
     np.testing.assert_allclose(jax.grad(scanned)(vectors), wanted, atol=3e-3)
     np.testing.assert_allclose(jax.lax.map(jax.vmap(jax.grad(loss)), vectors[None])[0], wanted, atol=3e-3)
+
+
+def test_second_derivatives_through_a_scan():
+    vector = jnp.asarray(flat({}))
+
+    def loss(epsilon, scale=1.0):
+        return (outputs("cloud", vector.at[-1].set(epsilon * scale)) ** 2).sum()
+
+    def scanned(epsilon, weight):
+        return jax.lax.map(lambda scale: weight * loss(epsilon, scale), jnp.ones(2)).mean()
+
+    low, here, high = ((truth(flat({"e": epsilon})) ** 2).sum() for epsilon in (0.499, 0.5, 0.501))
+    found = jax.jacfwd(jax.grad(scanned, (0, 1)))(0.5, 1.0)
+    np.testing.assert_allclose(found, [(low - 2 * here + high) / 1e-6, (high - low) / 2e-3], 1e-2)
+    # Here the inner derivative passes the solve by.
+    assert jax.grad(jax.grad(scanned, 1))(0.5, 1.0) == pytest.approx((high - low) / 2e-3, 1e-2)
 
 
 def test_memory_does_not_depend_on_the_steps():

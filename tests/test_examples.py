@@ -1,0 +1,33 @@
+"""The worked examples learn what they say they do."""
+
+import pathlib
+import runpy
+
+import numpy as np
+
+
+def run(name):
+    return runpy.run_path(str(pathlib.Path(__file__).parents[1] / "docs" / "examples" / f"{name}.py"))["main"]()
+
+
+def test_generator():
+    points = run("generator")
+    radii = np.linalg.norm(points, axis=1)
+    assert abs(radii.mean() - 2) < 0.1 and radii.std() < 0.3 and np.abs(points.mean(axis=0)).max() < 0.2
+
+
+def test_end_marginal():
+    found, truth = run("end_marginal")
+    assert np.abs(found - truth).sum() < 0.05
+
+
+def test_neural_cost():
+    predicted, truth = run("neural_cost")
+    assert np.minimum(predicted, truth).sum() > 0.95
+
+
+def test_flow_matching():
+    centres = 3 * np.array([[1, 0], [-1, 0], [0, 1], [0, -1]])
+    distances = np.linalg.norm(np.asarray(run("flow_matching"))[:, None] - centres, axis=2)
+    assert (distances.min(axis=1) < 1).mean() > 0.85
+    np.testing.assert_allclose(np.bincount(distances.argmin(axis=1)) / 2000, 0.25, atol=0.05)
