@@ -35,9 +35,9 @@ def summary(row, results):
 
 
 def patience(results, timeout):
-    """A peer is stopped once it cannot be the best, with fifteen seconds' grace for compiling."""
-    peers = [result.warm for name, result in results.items() if name != OURS and not result.note]
-    return min(timeout, 15 + 3 * min(peers, default=timeout))
+    """A peer is stopped once it cannot be the best, even if it is slow to compile."""
+    peers = [result for name, result in results.items() if name != OURS and not result.note]
+    return min([timeout, *(3 + 2 * peer.first + peer.warm for peer in peers)])
 
 
 def details(row, name, result):

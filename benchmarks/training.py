@@ -53,7 +53,9 @@ def ott(workload, **options):
 def gradient_error(workload, log_v, gradient):
     """The relative error of the gradient, against Newton's method and a direct linear solve."""
     exact = []
-    for a, b, x, y, v in zip(*map(np.float64, (workload.a, workload.b, workload.x, workload.y, log_v)), strict=True):
+    for a, b, x, y, v in zip(
+        *map(np.float64, (workload.a, workload.b, workload.x, workload.y, log_v)), strict=True
+    ):
         gaps = x[:, None] - y[None]
         log_kernel = -(gaps**2).sum(2) / (2 * workload.epsilon)
         for _ in range(30):
@@ -73,7 +75,9 @@ SOLVERS = {
     OURS: ours,
     **{name: functools.partial(ott, **options) for name, options in OTT_SETTINGS.items()},
     **{
-        f"{name}, unrolled": functools.partial(ott, **OTT_SETTINGS[name], implicit_diff=None, max_iterations=2000)
+        f"{name}, unrolled": functools.partial(
+            ott, **OTT_SETTINGS[name], implicit_diff=None, max_iterations=2000
+        )
         for name in ("OTT kernel", "OTT kernel, momentum 1.5", "OTT momentum 1.5")
     },
 }

@@ -17,7 +17,9 @@ def half_squares(x, y):
 
 
 def plane(mass, axis):
-    return sb.Grid((mass if isinstance(mass, jax.Array) else np.asarray(mass))[:, None], axis, np.zeros(1, np.float32))
+    return sb.Grid(
+        (mass if isinstance(mass, jax.Array) else np.asarray(mass))[:, None], axis, np.zeros(1, np.float32)
+    )
 
 
 KINDS = {
@@ -47,5 +49,3 @@ CASES = {
     "itself": {"y": X, "b": A},
     "descending": {"x": X[::-1]},
 }
-
-

@@ -7,7 +7,9 @@ import numpy as np
 
 
 def run(name):
-    return runpy.run_path(str(pathlib.Path(__file__).parents[1] / "docs" / "examples" / f"{name}.py"))["main"]()
+    return runpy.run_path(str(pathlib.Path(__file__).parents[1] / "docs" / "examples" / f"{name}.py"))[
+        "main"
+    ]()
 
 
 def test_generator():

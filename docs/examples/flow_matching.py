@@ -21,7 +21,9 @@ def velocity(model, t, x):
 
 def loss(model, key):
     keys = jax.random.split(key, 4)
-    bridge = sb.solve([sb.Cloud(jax.random.normal(keys[0], (128, 2))), sb.Cloud(data(keys[1], 128))], sb.Brownian(0.1))
+    bridge = sb.solve(
+        [sb.Cloud(jax.random.normal(keys[0], (128, 2))), sb.Cloud(data(keys[1], 128))], sb.Brownian(0.1)
+    )
 
     def at_time(key, t):
         start, here, end = bridge.sample(key, 16, jnp.array([0, t, 1])).swapaxes(0, 1)

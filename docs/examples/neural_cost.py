@@ -32,7 +32,9 @@ def main():
     counts = rng.poisson(1e5 * plan)
     network = eqx.nn.MLP(2, "scalar", width_size=16, depth=2, activation=jnp.tanh, key=jax.random.key(0))
     # Epsilon stays at 1, since the network can scale itself.
-    fit = sb.fit(snapshots, sb.Gibbs(NeuralCost(network)), sb.Flows(counts), where=lambda reference: reference.cost)
+    fit = sb.fit(
+        snapshots, sb.Gibbs(NeuralCost(network)), sb.Flows(counts), where=lambda reference: reference.cost
+    )
     snapshots, plan = country(rng)
     return sb.solve(snapshots, fit.reference).plan(), plan
 

@@ -124,7 +124,10 @@ class Kernel(eqx.Module):
 
     def tilt(self, f: Vector, g: Vector, a: Vector, b: Vector) -> Tilted:
         """The plan at potentials `f` and `g`, as linear maps."""
-        (rows, left), (columns, right) = _conditional(self, f, g, a, b), _conditional(self.transpose(), g, f, b, a)
+        (rows, left), (columns, right) = (
+            _conditional(self, f, g, a, b),
+            _conditional(self.transpose(), g, f, b, a),
+        )
         return Tilted(rows, columns, (left, right))
 
     def means(self, f: Vector, g: Vector, a: Vector, b: Vector) -> Means:
@@ -132,7 +135,9 @@ class Kernel(eqx.Module):
         return self.tilt(f, g, a, b).means()
 
 
-def _conditional(kernel: Kernel, f: Vector, g: Vector, a: Vector, b: Vector) -> tuple[Callable[[Vector], Vector], Vector]:
+def _conditional(
+    kernel: Kernel, f: Vector, g: Vector, a: Vector, b: Vector
+) -> tuple[Callable[[Vector], Vector], Vector]:
     log_sum, mean = jax.linearize(lambda potential: kernel.log_apply(potential, b), g)
     # The potential of a far massless row is large, and its rounding must not overflow.
     total = jnp.exp(jnp.minimum(f + log_sum, jnp.where(a > 0, 2 * headroom(f.dtype), 1)))

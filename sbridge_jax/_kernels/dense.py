@@ -141,12 +141,17 @@ def _balanced(
     """
     left, right = jnp.sqrt(unit_mass(a)), jnp.sqrt(unit_mass(b))
     # A conditional probability is at most 1. Rounding breaks that for far massless points.
-    caps = (jnp.where(mass > 0, 1 - 2 * jnp.log(root), headroom(f.dtype) / 2) for mass, root in ((a, left), (b, right)))
+    caps = (
+        jnp.where(mass > 0, 1 - 2 * jnp.log(root), headroom(f.dtype) / 2)
+        for mass, root in ((a, left), (b, right))
+    )
     return _scaled_exp(log_kernel + (f[:, None] + g[None]), left, right, *caps), left, right
 
 
 @jax.custom_jvp
-def _scaled_exp(exponent: LogMatrix, left: Vector, right: Vector, row_cap: Vector, column_cap: Vector) -> LogMatrix:
+def _scaled_exp(
+    exponent: LogMatrix, left: Vector, right: Vector, row_cap: Vector, column_cap: Vector
+) -> LogMatrix:
     capped = jnp.minimum(jnp.minimum(exponent, row_cap[:, None]), column_cap[None])
     return jnp.exp(capped + jnp.log(left)[:, None] + jnp.log(right)[None])
 

@@ -213,7 +213,9 @@ def log_gaussian(x: Float[Array, "n d"], y: Float[Array, "m d"]) -> Float[Array,
 
 def _by_differences(x: Float[Array, "n d"], y: Float[Array, "m d"]) -> Float[Array, "n m"]:
     """Four axes at a time, added in place: memory is reserved for this even when it does not run."""
-    groups = [jnp.pad(z, ((0, 0), (0, -z.shape[1] % 4))).reshape(len(z), -1, 4).swapaxes(0, 1) for z in (x, y)]
+    groups = [
+        jnp.pad(z, ((0, 0), (0, -z.shape[1] % 4))).reshape(len(z), -1, 4).swapaxes(0, 1) for z in (x, y)
+    ]
     zeros = jnp.zeros((len(x), len(y)), x.dtype)
     return lax.scan(lambda total, group: (total + log_gaussian(*group), None), zeros, groups)[0]
 

@@ -206,9 +206,7 @@ def _first_point(search: Search, objective: _Objective) -> Point:
     verdict.enforce(None)
     if all(np.isfinite(each.loss(bridge)) for each in objective.evidence):
         raise BridgeError(_FAILURES[Status.precision])
-    raise ValueError(
-        "The evidence is impossible: it has counts on a forbidden move, or in an empty place."
-    )
+    raise ValueError("The evidence is impossible: it has counts on a forbidden move, or in an empty place.")
 
 
 def _refine(

@@ -201,7 +201,9 @@ def _envelope(primals: tuple, tangents: tuple) -> tuple[Scalar, Scalar]:
     def dual_later(system: System, varied: Scalar) -> Scalar:
         # In a branch, and recomputed, its matrices are held neither beside the loop's nor until the
         # backward pass.
-        return lax.cond(batch_max(anchor.steps >= 0), jax.checkpoint(dual), lambda _, t: 0 * t, system, varied)
+        return lax.cond(
+            batch_max(anchor.steps >= 0), jax.checkpoint(dual), lambda _, t: 0 * t, system, varied
+        )
 
     return _dual_value(*primals), eqx.filter_jvp(dual_later, (system, temperature), (tangent, tangents[2]))[1]
 

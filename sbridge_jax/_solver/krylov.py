@@ -41,7 +41,11 @@ class Krylov(NamedTuple):
     max_steps: Int[Array, ""]
 
     def solve(
-        self, operator: Callable[[Vector], Vector], rhs: Vector, weights: Vector, returns: Callable[[], Vector] | None
+        self,
+        operator: Callable[[Vector], Vector],
+        rhs: Vector,
+        weights: Vector,
+        returns: Callable[[], Vector] | None,
     ) -> tuple[Vector, Effort]:
         """Solve operator(x) = rhs, where the operator is self-adjoint under the weights and zero on 1.
 

@@ -49,7 +49,10 @@ def polish(system: System, potentials: Potentials, budget: Count) -> tuple[Poten
         rhs = tuple(jnp.where(m > 0, -jnp.log(r), 0) for m, r in zip(masses, linearised.ratios, strict=True))
         move, effort = linearised.solve(rhs, krylov)
         move = tuple(jnp.where(visible(mass), part, 0) for mass, part in zip(masses, move, strict=True))
-        longest, typical = jnp.stack([jnp.ptp(part) for part in move]).max(), jnp.sqrt(inner(masses, move, move))
+        longest, typical = (
+            jnp.stack([jnp.ptp(part) for part in move]).max(),
+            jnp.sqrt(inner(masses, move, move)),
+        )
         # An exchange grows exponentially along a move, where the model has it growing linearly.
         damping = jnp.where(longest > 1, (1 + jnp.log(longest)) / longest, 1)
         moved = jax.tree.map(lambda old, part: old + damping * part, state.potentials, move)

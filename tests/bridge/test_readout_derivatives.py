@@ -47,7 +47,9 @@ def test_both_modes(dtype, kind):
     direction = jax.tree.map(lambda value: 0.1 * RNG.normal(size=value.shape), VALUES)
     function = jax.jit(lambda values: readouts(kind, values))
     with jax.enable_x64(True):
-        up, down = (function(jax.tree.map(lambda v, d, h=h: v + h * d, VALUES, direction)) for h in (1e-4, -1e-4))
+        up, down = (
+            function(jax.tree.map(lambda v, d, h=h: v + h * d, VALUES, direction)) for h in (1e-4, -1e-4)
+        )
         wanted = {name: np.asarray(up[name] - down[name]) / 2e-4 for name in up}
     if dtype == np.float32:
         wanted["sample"] *= 0  # the precisions draw different noise

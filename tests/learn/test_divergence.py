@@ -30,7 +30,11 @@ def test_value_and_gradient(dtype, kind):
         return sb.divergence(*snapshots, sb.Gibbs(uphill, vector[-1]) if kind == "asymmetric" else reference)
 
     def true_divergence(vector):
-        costs = (lambda x, y: (x[:, None] - y) ** 2 + np.sin(2 * x[:, None] - y)) if kind == "asymmetric" else action
+        costs = (
+            (lambda x, y: (x[:, None] - y) ** 2 + np.sin(2 * x[:, None] - y))
+            if kind == "asymmetric"
+            else action
+        )
         return truth(*vector[:-1].reshape(4, 3), vector[-1], costs)
 
     function, tolerance = jax.jit(jax.value_and_grad(divergence)), 1e-3 if dtype == np.float32 else 1e-5
@@ -41,12 +45,16 @@ def test_value_and_gradient(dtype, kind):
         here = true_divergence(vector)
         slopes = [(true_divergence(vector + move) - here) / 1e-8 for move in 1e-8 * np.eye(13)]
         assert value == pytest.approx(here, tolerance)
-        np.testing.assert_allclose(gradient, slopes, atol=10 * tolerance if dtype == np.float32 else tolerance)
+        np.testing.assert_allclose(
+            gradient, slopes, atol=10 * tolerance if dtype == np.float32 else tolerance
+        )
 
 
 def test_a_cloud_against_itself(dtype):
     points = jnp.asarray(np.random.default_rng(0).normal(size=(50, 2)))
-    function = jax.jit(jax.value_and_grad(lambda x, e: sb.divergence(sb.Cloud(x), sb.Cloud(points), sb.Brownian(e))))
+    function = jax.jit(
+        jax.value_and_grad(lambda x, e: sb.divergence(sb.Cloud(x), sb.Cloud(points), sb.Brownian(e)))
+    )
     for epsilon in (100.0, 0.5, 0.01):
         value, gradient = function(points, epsilon)
         assert abs(value) < 5e-5 and np.abs(gradient).sum() < 1e-3
@@ -64,7 +72,9 @@ def test_failures():
         sb.divergence(sb.Cloud(X), sb.Cloud(Y, -B), sb.Brownian(0.5))
 
     def total(epsilon, masses):
-        values = jax.vmap(lambda b: sb.divergence(sb.Cloud(X), sb.Cloud(Y, b), sb.Brownian(epsilon), throw=False))(masses)
+        values = jax.vmap(
+            lambda b: sb.divergence(sb.Cloud(X), sb.Cloud(Y, b), sb.Brownian(epsilon), throw=False)
+        )(masses)
         return jnp.where(jnp.isnan(values), 0, values).sum(), values
 
     slope, values = jax.grad(total, has_aux=True)(0.5, np.stack([B, -B]))

@@ -38,7 +38,10 @@ def test_flows_are_a_poisson_regression(dtype, start):
 
 
 def test_intervals_cover():
-    fits = [sb.fit(snapshots, sb.Brownian(1.0), sb.Flows(counts)) for snapshots, counts in map(draw_flows, range(200))]
+    fits = [
+        sb.fit(snapshots, sb.Brownian(1.0), sb.Flows(counts))
+        for snapshots, counts in map(draw_flows, range(200))
+    ]
     assert 0.91 <= np.mean([abs(fit.reference.epsilon - 0.4) < 1.96 * fit.stderr for fit in fits]) <= 0.99
 
 
@@ -70,7 +73,9 @@ def test_parameters_that_only_matter_as_a_ratio():
         sb.fit(*arguments, where=lambda r: (r.cost, r.epsilon))
 
 
-@pytest.mark.parametrize("counts", [np.diag(np.arange(1, 9)), np.ones((8, 8))], ids=["nobody moves", "any move"])
+@pytest.mark.parametrize(
+    "counts", [np.diag(np.arange(1, 9)), np.ones((8, 8))], ids=["nobody moves", "any move"]
+)
 def test_epsilon_at_a_limit(dtype, counts):
     snapshots = [sb.Cloud(PLACES, counts.sum(1)), sb.Cloud(PLACES, counts.sum(0))]
     fit = sb.fit(snapshots, sb.Brownian(1.0), sb.Flows(1000 * counts), throw=False)
@@ -84,7 +89,11 @@ ENDS = [sb.Grid(gaussian(X, -1, 0.4), X), sb.Grid(gaussian(X, 1, 0.5), X)]
 @pytest.mark.parametrize("kind", ["grid", "cloud"])
 def test_holdout(kind):
     points = np.asarray(sb.solve(ENDS, sb.Brownian(0.8)).sample(jax.random.key(0), 5000, [0.4]))[:, 0, 0]
-    middle = sb.Cloud(points) if kind == "cloud" else sb.Grid(np.bincount(np.abs(points[:, None] - X).argmin(1), minlength=60), X)
+    middle = (
+        sb.Cloud(points)
+        if kind == "cloud"
+        else sb.Grid(np.bincount(np.abs(points[:, None] - X).argmin(1), minlength=60), X)
+    )
     for start in (0.008, 80.0):
         fit = sb.fit(ENDS, sb.Brownian(start), sb.Holdout(0.4, middle))
         assert abs(fit.reference.epsilon - 0.8) < 3 * fit.stderr < 0.1
@@ -121,5 +130,7 @@ def test_bad_evidence(capsys):
         with pytest.raises((ValueError, TypeError), match=message):
             sb.fit(snapshots, sb.Brownian(1.0), evidence())
     with pytest.raises(ValueError, match="empty place"):
-        sb.fit([sb.Cloud(PLACES, np.arange(8)), snapshots[1]], sb.Brownian(1.0), sb.Flows(counts), progress=True)
+        sb.fit(
+            [sb.Cloud(PLACES, np.arange(8)), snapshots[1]], sb.Brownian(1.0), sb.Flows(counts), progress=True
+        )
     assert "Fitting" in capsys.readouterr().err

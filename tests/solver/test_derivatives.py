@@ -13,9 +13,18 @@ from tests.problems import BASE, CASES, KINDS
 
 WEIGHTS = np.float32(np.sin(np.arange(1, 10) ** 2)).reshape(3, 3)
 # Two clusters in balance, which exchange 4e-5 of the mass.
-CLUSTERS = {"x": [0, 0.3, 3.16], "y": [0.1, 0.35, 3.2], "a": [0.25, 0.25, 0.5], "b": [0.2, 0.3, 0.5], "e": 0.45}
+CLUSTERS = {
+    "x": [0, 0.3, 3.16],
+    "y": [0.1, 0.35, 3.2],
+    "a": [0.25, 0.25, 0.5],
+    "b": [0.2, 0.3, 0.5],
+    "e": 0.45,
+}
 VARIANTS = {
-    **{name: CASES[name] for name in ("base", "empty start", "empty end", "large lengths", "cost 1e3", "outlier")},
+    **{
+        name: CASES[name]
+        for name in ("base", "empty start", "empty end", "large lengths", "cost 1e3", "outlier")
+    },
     **{name: CASES[name] for name in ("different totals", "nearly flat", "itself", "descending")},
     "padding": {"x": [0, 1, 1e4], "a": [0.5, 0.5, 0]},
     "clusters": CLUSTERS,
@@ -48,10 +57,18 @@ first = jax.jit(jax.jacrev(functools.partial(outputs, "matrix")))
 def differences(function, vector):
     """One-sided, so that they lead into empty cells, and of second order."""
     x, y, a, b, e = parts(vector)
-    steps = np.concatenate([np.full(6, 1e-5 * min(e**0.5, 1e4 * e)), np.repeat([a.sum(), b.sum()], 3) * (1e-8 if e < 1e3 else 1e-5), [e * 1e-5]])
+    steps = np.concatenate(
+        [
+            np.full(6, 1e-5 * min(e**0.5, 1e4 * e)),
+            np.repeat([a.sum(), b.sum()], 3) * (1e-8 if e < 1e3 else 1e-5),
+            [e * 1e-5],
+        ]
+    )
     here = function(vector)
     moved = [(function(vector + move), function(vector + 2 * move)) for move in np.diag(steps)]
-    return np.stack([(4 * one - two - 3 * here) / (2 * h) for (one, two), h in zip(moved, steps, strict=True)], -1)
+    return np.stack(
+        [(4 * one - two - 3 * here) / (2 * h) for (one, two), h in zip(moved, steps, strict=True)], -1
+    )
 
 
 @functools.cache
@@ -130,7 +147,9 @@ def test_a_weak_exchange_is_right_or_fails(dtype, kind):
         found = slope(epsilon, jnp.asarray(vector))
         finished.append(bool(np.isfinite(found)))
         if finished[-1]:
-            assert found == pytest.approx((true_exchange(vector + step) - true_exchange(vector - step)) / 2e-4, 1e-2)
+            assert found == pytest.approx(
+                (true_exchange(vector + step) - true_exchange(vector - step)) / 2e-4, 1e-2
+            )
     assert finished[0] and finished[-1] == (dtype == np.float64)
 
 
@@ -154,7 +173,9 @@ def test_tails_near_underflow():
 
     for epsilon in (0.3, 3.2, 50.0):
         with jax.enable_x64(True):
-            wanted = np.asarray(log_density(epsilon * 1.001) - log_density(epsilon * 0.999)) / (0.002 * epsilon)
+            wanted = np.asarray(log_density(epsilon * 1.001) - log_density(epsilon * 0.999)) / (
+                0.002 * epsilon
+            )
         np.testing.assert_allclose(jax.jacrev(log_density)(epsilon), wanted, 1e-2)
 
 
@@ -163,7 +184,9 @@ def test_forbidden_moves(dtype):
         bridge = sb.solve([a, [0.6, 0.4]], sb.Gibbs(costs, epsilon))
         return jnp.stack([bridge.cost, bridge.plan()[1, 0]])
 
-    by_cost, by_epsilon, by_mass = jax.jacrev(both, (0, 1, 2))(jnp.array([[0, np.inf], [1, 0]]), 0.5, jnp.array([0.3, 0.7]))
+    by_cost, by_epsilon, by_mass = jax.jacrev(both, (0, 1, 2))(
+        jnp.array([[0, np.inf], [1, 0]]), 0.5, jnp.array([0.3, 0.7])
+    )
     # The margins alone fix this plan.
     np.testing.assert_allclose(by_cost, [[[0.3, 0], [0.3, 0.4]], np.zeros((2, 2))], atol=2e-4)
     information = 0.3 * np.log(1 / 0.6) + 0.3 * np.log(0.3 / 0.42) + 0.4 * np.log(1 / 0.7)
@@ -178,7 +201,9 @@ def test_one_point_against_one_and_duplicates(dtype):
 
     for copies in (1, 3):
         by_x, by_y, by_epsilon = jax.grad(total, (0, 1, 2))(jnp.full(copies, 1.0), jnp.full(copies, 3.0), 0.5)
-        np.testing.assert_allclose([*by_x, *by_y, by_epsilon], [-2 / copies] * copies + [2 / copies] * copies + [0], atol=1e-5)
+        np.testing.assert_allclose(
+            [*by_x, *by_y, by_epsilon], [-2 / copies] * copies + [2 / copies] * copies + [0], atol=1e-5
+        )
 
 
 @pytest.mark.parametrize("kind", ["cloud", "plane"])

@@ -1,7 +1,6 @@
 """Valid input on which other solvers go wrong. Everything here uses default options."""
 
 import numpy as np
-import pandas as pd
 import pytest
 
 import sbridge_jax as sb
