@@ -16,7 +16,7 @@ class NeuralCost(eqx.Module):
 
 
 def true_cost(x, y):
-    """North-south travel is dearer than east-west, and long trips are not as dear as a square would make them."""
+    """Nearly a distance, with north-south travel twice as dear as east-west."""
     return 3 * jnp.sqrt(0.05 + (y - x) ** 2 @ jnp.array([1.0, 4.0]))
 
 

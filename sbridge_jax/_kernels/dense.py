@@ -82,8 +82,8 @@ class Dense(Kernel):
         return _tilted(*_balanced(self.log_kernel, f, g, a, b), a, b)
 
     def means(self, f: Vector, g: Vector, a: Vector, b: Vector) -> Means:
-        matrix, *roots = _balanced(self.log_kernel, f, g, a, b)
-        means = _tilted(matrix, *roots, a, b).means()
+        matrix, left, right = _balanced(self.log_kernel, f, g, a, b)
+        means = _tilted(matrix, left, right, a, b).means()
         scale = jnp.sqrt((b > 0) / means.ratios[1])[None]
         return means._replace(returns=lambda: ((matrix * scale) ** 2).sum(axis=1) / means.ratios[0])
 
