@@ -20,6 +20,7 @@ class Measurement:
     memory: float = np.nan  # peak resident megabytes of the whole process
     error: float = np.nan
     note: str = ""
+    steps: int = 0
 
 
 def solvers_for(row):

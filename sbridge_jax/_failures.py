@@ -45,6 +45,10 @@ class BridgeError(RuntimeError):
     """
 
 
+class TooLarge(ValueError):
+    """A problem past a size limit."""
+
+
 class Fault(NamedTuple):
     """One thing that may have gone wrong."""
 

@@ -1,7 +1,7 @@
 """The result of a solve."""
 
 import operator
-from typing import Any
+from typing import Any, Self
 
 import equinox as eqx
 import jax
@@ -12,10 +12,9 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from .._arrays import Scalar, Split, Tree, as_float, split
 from .._failures import Status, Verdict, blank_if
-from .._references.base import NO_TIMES
+from .._references.base import NO_TIMES, Leg
 from .._snapshots import Cloud, Grid, Snapshot
 from . import readouts
-from .legs import Leg
 from .times import locate
 
 MAX_PLAN = 2**29
@@ -172,14 +171,24 @@ class Bridge(eqx.Module):
         Derivatives follow each path with its ends' indices held fixed. They leave out how the plan
         itself changes, so take the gradient of an expectation through `push`, `pull` or `marginal`.
         """
+        return self._settle(*readouts.sample(self._single(), key, *self._draws(num, times)))
+
+    def _draws(self, num: Any, times: Any) -> tuple[int, Split]:
         if operator.index(num) < 1:
             raise ValueError(f"num must be at least 1, not {num}.")
         moments = self.clock if times is None else split(as_float(times, "times"), self.cost.dtype)
         if moments.rounded.ndim != 1:
             raise ValueError(f"times must be a vector, but has shape {moments.rounded.shape}.")
-        return self._settle(*readouts.sample(self._single(), key, operator.index(num), moments))
+        return operator.index(num), moments
 
-    def _single(self) -> "Bridge":
+    def _starts(self) -> list[tuple[tuple[Array, ...], Scalar]]:
+        """For each system that was solved, its potentials and what they are inversely proportional to."""
+        return [((leg.ends.f, leg.ends.g), leg.link.temperature) for leg in self.legs]
+
+    def _cross_entropy(self) -> Scalar:
+        return self._settle(*readouts.cross_entropy(self._single()))
+
+    def _single(self) -> Self:
         if self.status.ndim:
             raise ValueError("This is a batch of bridges. Call its methods inside jax.vmap.")
         return self

@@ -10,9 +10,10 @@ from jax import lax
 
 from .._arrays import Split
 from .._failures import Fault
-from .._references.base import Reference
+from .._kernels.base import Vector
+from .._references.base import Markov, Reference
 from .._snapshots import Snapshot, as_snapshot
-from .times import as_times, checked_times
+from .times import as_times, checked_times, durations
 
 
 class Problem(NamedTuple):
@@ -20,10 +21,17 @@ class Problem(NamedTuple):
     reference: Reference
     times: Split
     names: tuple[str, ...]  # of the snapshots, for messages
+    sizes: Any = None  # see `Reference.sizes`
 
     @property
     def dtype(self) -> Any:
         return self.times.rounded.dtype
+
+    def sized(self, spare: Any = None) -> "Problem":
+        if isinstance(self.reference, Markov):
+            return self
+        snapshots, reference, steps = _valid_parts(self)
+        return self._replace(sizes=reference.sizes(snapshots, steps, spare))
 
     def checked(self) -> tuple["Problem", list[Fault]]:
         """The problem with placeholders for whatever is invalid, and its faults."""
@@ -35,7 +43,13 @@ class Problem(NamedTuple):
             checked_times(self.times),
         )
         faults = [*(fault for faults in found for fault in faults), *reference_faults, time_fault]
-        return Problem(snapshots, reference, times, self.names), faults
+        return self._replace(snapshots=snapshots, reference=reference, times=times), faults
+
+
+@eqx.filter_jit
+def _valid_parts(problem: Problem) -> tuple[tuple[Snapshot, ...], Reference, Vector]:
+    problem, _ = problem.checked()
+    return problem.snapshots, problem.reference, durations(problem.times)
 
 
 def as_problem(marginals: Any, reference: Any, times: Any, names: Sequence[str] = ()) -> Problem:

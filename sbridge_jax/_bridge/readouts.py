@@ -1,6 +1,5 @@
 """The compiled bodies of `Bridge`'s methods. Each returns its value and a verdict on it."""
 
-import math
 from typing import TYPE_CHECKING, Any
 
 import equinox as eqx
@@ -9,13 +8,13 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from .._arrays import LOG_ZERO, Scalar, Split, choose, dot, inverse_cdf, log_mass, map_tiles
+from .._alike import apply_to_one
+from .._arrays import Scalar, Split, choose, dot, draw_many, log_mass
 from .._failures import Fault, Status, Verdict
 from .._kernels.base import Vector
 from .._kernels.dense import plan_matrix
-from .._references.base import NO_TIMES, Moment
+from .._references.base import NO_TIMES, Leg, Moment
 from .._snapshots import Cloud, Grid
-from .legs import Leg, apply_to_one
 from .times import Place, locate, outside_fault
 
 if TYPE_CHECKING:
@@ -82,12 +81,12 @@ def kl(bridge: Bridge) -> tuple[Scalar, Verdict]:
     return total, Verdict.of([Fault(flat, Status.resolution, message)]).followed_by(verdict)
 
 
-def _point_faults(place: Place, points: Cloud) -> list[Fault]:
+def point_faults(place: Place, points: Cloud) -> list[Fault]:
     finite = jnp.isfinite(points.points).all()
     return [outside_fault(place), Fault(~finite, Status.invalid_points, "points holds NaN or inf.")]
 
 
-def _inside(place: Place, at_limit: Array) -> Moment:
+def inside(place: Place, at_limit: Array) -> Moment:
     """The place's moment, or a harmless one if that is at a limit where the result is not used."""
     return choose(at_limit, jax.tree.map(lambda part: jnp.full_like(part, 0.5), place.moment), place.moment)
 
@@ -95,7 +94,7 @@ def _inside(place: Place, at_limit: Array) -> Moment:
 @eqx.filter_jit
 def density(bridge: Bridge, t: Split, points: Cloud, log: bool) -> tuple[Float[Array, " k"], Verdict]:
     place = locate(bridge.clock, t)
-    moment = _inside(place, place.at_snapshot)
+    moment = inside(place, place.at_snapshot)
     between = apply_to_one(lambda leg: leg.link.log_density(leg.ends, moment, points), bridge.legs, place.leg)
     observed = apply_to_one(lambda snapshot: snapshot.density(points), bridge.snapshots, place.nearest)
     message = "A Cloud has no density: t must lie strictly between the snapshots' times."
@@ -105,7 +104,7 @@ def density(bridge: Bridge, t: Split, points: Cloud, log: bool) -> tuple[Float[A
     else:
         between = jnp.exp(between)
     return jnp.where(place.at_snapshot, observed, between), Verdict.of(
-        [*_point_faults(place, points), singular]
+        [*point_faults(place, points), singular]
     )
 
 
@@ -113,27 +112,27 @@ def density(bridge: Bridge, t: Split, points: Cloud, log: bool) -> tuple[Float[A
 def drift(bridge: Bridge, t: Split, points: Cloud, backward: bool) -> tuple[Float[Array, "k d"], Verdict]:
     place = locate(bridge.clock, t, backward)
     singular = (place.moment.passed if backward else place.moment.remaining) == 0
-    moment = _inside(place, singular)
+    moment = inside(place, singular)
     value = apply_to_one(
         lambda leg: leg.link.drift(leg.ends, moment, points, backward), bridge.legs, place.leg
     )
     message = (
         f"This drift is singular at the {'first' if backward else 'last'} snapshot: t must not be its time."
     )
-    return value, Verdict.of([*_point_faults(place, points), Fault(singular, Status.invalid_times, message)])
+    return value, Verdict.of([*point_faults(place, points), Fault(singular, Status.invalid_times, message)])
 
 
 @jax.jit
 def log_factors_at(bridge: Bridge, t: Split, points: Cloud) -> tuple[tuple[Vector, Vector], Verdict]:
     place = locate(bridge.clock, t)
-    moment = _inside(place, place.at_snapshot)
+    moment = inside(place, place.at_snapshot)
 
     def both(leg: Leg) -> tuple[Vector, Vector]:
         forward, backward = (leg.link.log_factor(leg.ends, moment, points, way) for way in (True, False))
         return forward + _gauge(leg), backward - _gauge(leg)
 
     message = "t must lie strictly between the snapshots' times. At a snapshot, use log_factors(i)."
-    faults = [*_point_faults(place, points), Fault(place.at_snapshot, Status.invalid_times, message)]
+    faults = [*point_faults(place, points), Fault(place.at_snapshot, Status.invalid_times, message)]
     return apply_to_one(both, bridge.legs, place.leg), Verdict.of(faults)
 
 
@@ -171,7 +170,7 @@ def sample(bridge: Bridge, key: PRNGKeyArray, num: int, times: Split) -> tuple[A
     keys = jax.random.split(key, len(bridge.legs) + 2)
     legs = lax.stop_gradient(bridge.legs)
     first = log_mass(legs[0].ends.a)
-    indices = [_draw_first(keys[0], first, num)]
+    indices = [draw_many(keys[0], first, num)]
     for key, (link, ends) in zip(keys[2:], legs, strict=True):
         indices.append(link.kernel.draw(key, indices[-1], ends.g + log_mass(ends.b)))
 
@@ -198,16 +197,3 @@ def sample(bridge: Bridge, key: PRNGKeyArray, num: int, times: Split) -> tuple[A
     at_knots, at_times = link.excursions(keys[1], shape, elapsed, interpolate(elapsed[None, :, None]).ravel())
     noise = jnp.where(place.at_snapshot[None, :, None], 0, at_times - interpolate(at_knots))
     return interpolate(knots) + noise, Verdict.of(faults)
-
-
-def _draw_first(key: PRNGKeyArray, log_weight: Vector, num: int) -> Array:
-    """Draw in two stages: a single float32 number cannot pick among millions of cells evenly."""
-    side = math.isqrt(len(log_weight) - 1) + 1
-    table = jnp.pad(log_weight, (0, side**2 - len(log_weight)), constant_values=LOG_ZERO).reshape(side, side)
-    totals = jax.nn.logsumexp(table, axis=1)
-
-    def draw(uniform: Array) -> Array:
-        rows = inverse_cdf(jnp.broadcast_to(totals, (len(uniform), side)), uniform[:, 0])
-        return rows * side + inverse_cdf(table[rows], uniform[:, 1])
-
-    return map_tiles(draw, jax.random.uniform(key, (num, 2), log_weight.dtype), side)

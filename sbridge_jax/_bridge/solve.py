@@ -1,26 +1,20 @@
 """The entry point."""
 
+import math
 from typing import Any
 
 import equinox as eqx
-import jax.numpy as jnp
-from jax import lax
 
-from .._arrays import Scalar, dot
 from .._failures import Verdict
-from .._references.base import Ends
-from .._solver.batch import run
-from .._solver.implicit import Anchor, implicit_potentials, nan_derivative_if, optimal_value
-from .._solver.loop import Settings, Solution
+from .._references.base import Markov
+from .._references.inertial import Inertial
+from .._solver.loop import Settings
 from .._solver.methods import Method
-from .._solver.mirror import run_mirrored
-from .._solver.options import MAX_STEPS, make_settings, option_faults, status_faults
-from .._solver.pair import Pair
-from .._solver.system import Potentials
+from .._solver.options import MAX_STEPS, make_settings, option_faults
 from .bridge import Bridge
-from .legs import Leg, map_alike
+from .inertial import InertialBridge
+from .join import Run, Start, join_chain, join_pairs
 from .problem import Problem, as_problem
-from .times import durations
 
 
 def solve(
@@ -60,7 +54,7 @@ def solve(
     >>> round(float(bridge.marginal(0.75) @ x), 3)
     0.5
     """
-    problem = as_problem(marginals, reference, times)
+    problem = as_problem(marginals, reference, times).sized()
     settings = make_settings(problem.dtype, method, tol, max_steps, history, progress)
     bridge, verdict = solve_problem(problem, settings, starts_from(init, problem), throw)
     if not throw:
@@ -74,69 +68,36 @@ def _outputs(bridge: Bridge) -> list[Any]:
     return [bridge.status, bridge.error, bridge.steps, bridge.cost, bridge.history]
 
 
-def starts_from(init: Bridge | None, problem: Problem) -> list[tuple[Potentials, Scalar]] | None:
+def inertial_resolution(marginals: Any, epsilon: Any, times: Any = None) -> tuple[int, int]:
+    """The `resolution` that `Inertial` would choose: its numbers of velocities and of middle nodes on an axis.
+
+    Compute it outside `jit`, `vmap` or `grad`, for the smallest epsilon and the widest snapshots that will
+    occur. It still serves when they need a fifth more. Past that a solve fails with `Status.resolution`.
+
+    >>> sb.inertial_resolution([sb.Cloud([-1.0, 1.0])] * 3, epsilon=1.0)
+    (20, 28)
+    """
+    return as_problem(marginals, Inertial(epsilon, max_terms=math.inf), times).sized().sizes
+
+
+def starts_from(init: Bridge | None, problem: Problem) -> list[Start] | None:
     if init is None:
         return None
     shapes, expected = ([each.mass.shape for each in group.snapshots] for group in (init, problem))
     if shapes != expected:
         raise ValueError(f"init joins snapshots of shapes {shapes}, but marginals have shapes {expected}.")
-    return [((leg.ends.f, leg.ends.g), leg.link.temperature) for leg in init.legs]
+    if isinstance(init, InertialBridge) == isinstance(problem.reference, Markov):
+        raise ValueError("init must come from the same kind of reference: both inertial, or neither.")
+    return init._starts()
 
 
 @eqx.filter_jit
 def solve_problem(
-    problem: Problem,
-    settings: Settings,
-    starts: list[tuple[Potentials, Scalar]] | None,
-    throw: bool,
-    mirror: bool = False,
+    problem: Problem, settings: Settings, starts: list[Start] | None, throw: bool, mirror: bool = False
 ) -> tuple[Bridge, Verdict]:
     """The bridge, and the verdict that the caller must enforce. `mirror` is for equal snapshots."""
-    (snapshots, reference, times, _), faults = problem.checked()
-    faults += option_faults(settings)
-
-    def solve_leg(leg: tuple) -> tuple[Leg, Scalar, Solution, Verdict]:
-        start, end, duration, warm = leg
-        link, link_faults = reference.connect(start, end, duration)
-        system = Pair(link.kernel, start.probabilities(), end.probabilities())
-        invalid = Verdict.of([*faults, *link_faults]).failed
-        if warm is not None:
-            # Potentials change least with epsilon in units of cost.
-            warm = tuple((part * (warm[1] / link.temperature)).astype(duration.dtype) for part in warm[0])
-        # A member with invalid input must not keep its batch waiting.
-        limits = eqx.tree_at(lambda s: s.max_steps, settings, jnp.where(invalid, 1, settings.max_steps))
-        fixed, limits, warm = lax.stop_gradient((system, limits, warm))
-        if mirror:
-            solution, settled = run_mirrored(fixed, limits, reference.symmetric)
-        else:
-            solution, settled = run(fixed, limits, warm), jnp.array(False)
-        solution = solution._replace(error=jnp.where(invalid, jnp.inf, solution.error))
-        verdict = Verdict.of([*faults, *link_faults, *status_faults(solution.status)])
-        anchor = Anchor(solution.potentials, solution.steps, verdict.failed, settled, throw)
-        offset = dot(system.a, link.offsets[0]) + dot(system.b, link.offsets[1])
-        cost = offset + link.epsilon * optimal_value(system, anchor, link.temperature)
-        return Leg(link, Ends(*implicit_potentials(system, anchor), *system.masses)), cost, solution, verdict
-
-    problems = zip(
-        snapshots[:-1], snapshots[1:], durations(times), starts or [None] * len(snapshots), strict=False
-    )
-    legs, costs, solutions, verdicts = zip(*map_alike(solve_leg, list(problems)), strict=True)
-    verdict = Verdict.first_of(verdicts)
-    cost = jnp.stack(costs).sum()
-    # A snapshot between two legs has the larger of its two errors.
-    records = [
-        jnp.pad(solution.history, ((0, 0), (index, len(legs) - 1 - index)), constant_values=jnp.nan)
-        for index, solution in enumerate(solutions)
-    ]
-    bridge = Bridge(
-        snapshots=snapshots,
-        status=verdict.status,
-        error=jnp.stack([solution.error for solution in solutions]).max(),
-        steps=jnp.stack([solution.steps for solution in solutions]).max(),
-        cost=cost if throw else nan_derivative_if(verdict.failed, cost),
-        history=jnp.nanmax(jnp.stack(records), axis=0),
-        legs=legs,
-        clock=times,
-        throw=throw,
-    )
-    return bridge, verdict
+    problem, faults = problem.checked()
+    run = Run(settings, [*faults, *option_faults(settings)], throw)
+    if isinstance(problem.reference, Markov):
+        return join_pairs(problem, run, starts, mirror)
+    return join_chain(problem, run, starts)

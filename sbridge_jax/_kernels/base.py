@@ -3,7 +3,7 @@
 import abc
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -75,7 +75,7 @@ class Tilted(NamedTuple):
         )
 
 
-class Kernel(eqx.Module):
+class Coupling(eqx.Module):
     """A non-negative matrix K, which need never be formed."""
 
     @property
@@ -90,7 +90,19 @@ class Kernel(eqx.Module):
         """log Σ_j K_ij mass_j exp(potential_j), exact, and differentiable also where mass is zero."""
 
     @abc.abstractmethod
-    def transpose(self) -> "Kernel": ...
+    def transpose(self) -> Self: ...
+
+    def tilt(self, f: Vector, g: Vector, a: Vector, b: Vector) -> Tilted:
+        """The plan at potentials `f` and `g`, as linear maps."""
+        (rows, left), (columns, right) = (
+            _conditional(self, f, g, a, b),
+            _conditional(self.transpose(), g, f, b, a),
+        )
+        return Tilted(rows, columns, (left, right))
+
+
+class Kernel(Coupling):
+    """A matrix on which the loop can iterate."""
 
     @abc.abstractmethod
     def heated(self, heat: Scalar) -> "Kernel":
@@ -122,21 +134,13 @@ class Kernel(eqx.Module):
         """Whether `absorb` is exact at the potential it is given, however large."""
         return True
 
-    def tilt(self, f: Vector, g: Vector, a: Vector, b: Vector) -> Tilted:
-        """The plan at potentials `f` and `g`, as linear maps."""
-        (rows, left), (columns, right) = (
-            _conditional(self, f, g, a, b),
-            _conditional(self.transpose(), g, f, b, a),
-        )
-        return Tilted(rows, columns, (left, right))
-
     def means(self, f: Vector, g: Vector, a: Vector, b: Vector) -> Means:
         """`tilt(...).means()` in the form that is fastest to apply many times. Not differentiable."""
         return self.tilt(f, g, a, b).means()
 
 
 def _conditional(
-    kernel: Kernel, f: Vector, g: Vector, a: Vector, b: Vector
+    kernel: Coupling, f: Vector, g: Vector, a: Vector, b: Vector
 ) -> tuple[Callable[[Vector], Vector], Vector]:
     log_sum, mean = jax.linearize(lambda potential: kernel.log_apply(potential, b), g)
     # The potential of a far massless row is large, and its rounding must not overflow.

@@ -51,6 +51,15 @@ class Pointwise(Kernel):
             lambda x: Dense(log_gaussian(x, y)).log_apply(potential, mass), self.x.points(), len(y)
         )
 
+    def log_sum(self, log_weight: Float[Array, " m"]) -> Float[Array, " n"]:
+        """`log_apply` with a mass of 1 everywhere."""
+        return self.log_apply(log_weight, jnp.ones_like(log_weight))
+
+    @property
+    def working_size(self) -> int:
+        """About how many numbers an apply holds."""
+        return self.x.size * self.y.size
+
     def transpose(self) -> "Pointwise":
         return Pointwise(self.y, self.x)
 
@@ -115,12 +124,19 @@ class Separable(Kernel):
             stages.append(jnp.moveaxis(passed.reshape(len(x), *front.shape[1:]), 0, k))
         return stages
 
-    def _log_sum(self, potential: Float[Array, " m"], mass: Float[Array, " m"]) -> Float[Array, " n"]:
+    def _quick_apply(self, potential: Float[Array, " m"], mass: Float[Array, " m"]) -> Float[Array, " n"]:
         return self._stages(potential + log_mass(mass), quick_pass)[-1].ravel()
 
     def log_apply(self, potential: Float[Array, " m"], mass: Float[Array, " m"]) -> Float[Array, " n"]:
-        occupied = self._stages(potential + log_mass(mass))[-1].ravel()
+        occupied = self.log_sum(potential + log_mass(mass))
         return occupied + _from_empty_cells(self, potential, mass, occupied)
+
+    def log_sum(self, log_weight: Float[Array, " m"]) -> Float[Array, " n"]:
+        return self._stages(log_weight)[-1].ravel()
+
+    @property
+    def working_size(self) -> int:
+        return max(self.shape) * max(*self.x.shape, *self.y.shape) // 4
 
     def transpose(self) -> "Separable":
         return Separable(self.y, self.x)
@@ -132,7 +148,7 @@ class Separable(Kernel):
         return _summary(self.x.points(), self.y.points(), a, b)
 
     def absorb(self, g: Float[Array, " m"], a: Float[Array, " n"], b: Float[Array, " m"]) -> Absorbed:
-        return unabsorbed(self._log_sum, self.transpose()._log_sum, a, b)
+        return unabsorbed(self._quick_apply, self.transpose()._quick_apply, a, b)
 
     def means(self, f: Vector, g: Vector, a: Vector, b: Vector) -> Means:
         (left, of_rows), (right, of_columns) = self._row_means(f, g, b), self.transpose()._row_means(g, f, a)
@@ -175,7 +191,7 @@ def _empty_cell_term(kernel: Separable, potential: Vector, mass: Vector, occupie
     """What empty cells add to a log sum: zero, but with the derivative that log(mass) cannot give."""
     empty = mass == 0
     log_sum, mean = jax.jvp(
-        lambda values: kernel._stages(values)[-1].ravel(),
+        kernel.log_sum,
         (jnp.where(empty, potential, LOG_ZERO),),
         (jnp.where(empty, mass, 0),),
     )

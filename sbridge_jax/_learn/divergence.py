@@ -5,11 +5,12 @@ from typing import Any
 import equinox as eqx
 import jax.numpy as jnp
 
+from .._alike import map_alike
 from .._arrays import Scalar
-from .._bridge.legs import map_alike
 from .._bridge.problem import Problem, as_problem
 from .._bridge.solve import solve_problem
 from .._failures import Verdict
+from .._references.base import Markov
 from .._snapshots import Snapshot
 from .._solver.implicit import nan_derivative_if
 from .._solver.loop import Settings
@@ -41,6 +42,8 @@ def divergence(
     4.5
     """
     problem = as_problem([a, b], reference, times, names=("a", "b"))
+    if not isinstance(reference, Markov):
+        raise ValueError("Between two snapshots an inertial path costs nothing, so there is no divergence.")
     value, verdict = _divergence(problem, make_settings(problem.dtype, method, tol, max_steps), throw)
     return verdict.enforce(value) if throw else value
 

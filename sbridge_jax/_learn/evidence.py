@@ -12,7 +12,6 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from .._arrays import Scalar, Split, as_float, dot, split
-from .._bridge import readouts
 from .._bridge.bridge import Bridge
 from .._failures import Verdict
 from .._snapshots import Cloud, Grid, Snapshot
@@ -140,7 +139,7 @@ class NoDrift(Evidence):
         self.size = np.array(math.nan if size is None else _count(None, size))
 
     def loss(self, bridge: Bridge) -> Scalar:
-        return bridge._settle(*readouts.cross_entropy(bridge))
+        return bridge._cross_entropy()
 
     def sample_size(self, snapshots: Sequence[Snapshot]) -> float:
         totals = {_count(snapshot.mass, None) for snapshot in snapshots}

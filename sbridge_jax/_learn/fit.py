@@ -16,9 +16,10 @@ from tqdm.auto import tqdm
 
 from .._arrays import Scalar, dot
 from .._bridge.bridge import Bridge
+from .._bridge.join import Start
 from .._bridge.problem import Problem, as_problem
-from .._bridge.solve import solve_problem, starts_from
-from .._failures import BridgeError, Status, Verdict
+from .._bridge.solve import solve_problem
+from .._failures import BridgeError, Status, TooLarge, Verdict
 from .._references.base import Reference
 from .._solver.loop import Settings
 from .._solver.options import MAX_STEPS, make_settings
@@ -83,14 +84,20 @@ class _Objective(NamedTuple):
     evidence: tuple[Evidence, ...]
     weights: Float[Array, " evidence"]
 
+    def sized_for(self, coordinates: Coordinates) -> "_Objective":
+        there = self.problem._replace(reference=self.chart.at(coordinates))
+        return self._replace(
+            problem=self.problem._replace(sizes=there.sized(self.problem.sizes or True).sizes)
+        )
+
     def solve(
-        self, coordinates: Coordinates, init: Bridge | None, throw: bool = False
+        self, coordinates: Coordinates, starts: list[Start] | None, throw: bool = False
     ) -> tuple[Bridge, Verdict]:
         problem = self.problem._replace(reference=self.chart.at(coordinates))
-        return solve_problem(problem, self.settings, starts_from(init, problem), throw)
+        return solve_problem(problem, self.settings, starts, throw)
 
-    def loss(self, coordinates: Coordinates, init: Bridge) -> tuple[Scalar, Bridge]:
-        bridge, _ = self.solve(coordinates, init)
+    def loss(self, coordinates: Coordinates, starts: list[Start]) -> tuple[Scalar, Bridge]:
+        bridge, _ = self.solve(coordinates, starts)
         return dot(self.weights, jnp.stack([each.loss(bridge) for each in self.evidence])), bridge
 
 
@@ -134,7 +141,12 @@ def fit(
     with tqdm(desc="Fitting", unit=" solves", disable=not progress) as bar:
 
         def evaluate(coordinates: np.ndarray, init: Bridge) -> Point:
-            (loss, bridge), gradient = _evaluate(coordinates.astype(dtype), objective, init)
+            nonlocal objective
+            try:
+                objective = objective.sized_for(coordinates)
+            except TooLarge:
+                return Point(coordinates, math.inf, np.zeros_like(coordinates), init)
+            (loss, bridge), gradient = _evaluate(coordinates.astype(dtype), objective, init._starts())
             usable = bool(bridge.converged) and np.isfinite(np.append(gradient, loss)).all()
             bar.set_postfix_str(f"loss {float(loss):.6g}", refresh=False)
             bar.update()
@@ -192,7 +204,8 @@ def _pose(problem: Problem, evidence: Any, where: Callable[[Any], Any], tol: Any
 def _first_point(search: Search, objective: _Objective) -> Point:
     start = np.zeros(len(search.logarithmic))
     # A blank bridge is a cold start, and spares compiling one.
-    shapes = eqx.filter_eval_shape(objective.solve, start.astype(objective.problem.dtype), None)[0]
+    hot = objective.sized_for(start + 20 * search.logarithmic)
+    shapes = eqx.filter_eval_shape(hot.solve, start.astype(objective.problem.dtype), None)[0]
     blank = jax.tree.map(lambda leaf: jnp.asarray(np.zeros(leaf.shape, leaf.dtype)), shapes)
     point = Point(start, math.inf, start, blank)
     for axis in np.flatnonzero(search.logarithmic & objective.chart.scalar):
@@ -202,7 +215,7 @@ def _first_point(search: Search, objective: _Objective) -> Point:
     if point.loss < math.inf:
         return point
     # Nothing worked. Run the start again so that it says why.
-    bridge, verdict = objective.solve(start, None, throw=True)
+    bridge, verdict = objective.sized_for(start).solve(start, None, throw=True)
     verdict.enforce(None)
     if all(np.isfinite(each.loss(bridge)) for each in objective.evidence):
         raise BridgeError(_FAILURES[Status.precision])
@@ -215,7 +228,7 @@ def _refine(
     """Finish with Newton steps, since L-BFGS can stall in a narrow valley."""
     for remaining in reversed(range(_NEWTON_ROUNDS)):
         hessian = np.asarray(
-            _hessian(point.coordinates.astype(point.gradient.dtype), objective, point.warm), float
+            _hessian(point.coordinates.astype(point.gradient.dtype), objective, point.warm._starts()), float
         )
         if not np.isfinite(hessian).all():
             break
@@ -231,14 +244,14 @@ def _refine(
 
 @eqx.filter_jit
 def _evaluate(
-    coordinates: Coordinates, objective: _Objective, init: Bridge
+    coordinates: Coordinates, objective: _Objective, starts: list[Start]
 ) -> tuple[tuple[Scalar, Bridge], Coordinates]:
-    return jax.value_and_grad(objective.loss, has_aux=True)(coordinates, init)
+    return jax.value_and_grad(objective.loss, has_aux=True)(coordinates, starts)
 
 
 @eqx.filter_jit
 def _hessian(
-    coordinates: Coordinates, objective: _Objective, init: Bridge
+    coordinates: Coordinates, objective: _Objective, starts: list[Start]
 ) -> Float[Array, "parameters parameters"]:
-    _, column = jax.linearize(jax.grad(lambda at: objective.loss(at, init)[0]), coordinates)
+    _, column = jax.linearize(jax.grad(lambda at: objective.loss(at, starts)[0]), coordinates)
     return lax.map(column, jnp.eye(len(coordinates), dtype=coordinates.dtype))

@@ -14,20 +14,20 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from .._arrays import Scalar, Split, as_parameter, dot, reach
+from .._arrays import Scalar, Split, as_parameter, reach
 from .._batching import pooled
 from .._failures import Fault, Status
 from .._kernels.base import Vector
 from .._kernels.gaussian import Pointwise, Separable, gaussian
 from .._sites import Sites
 from .._snapshots import Cloud, Grid, Snapshot
-from .base import Ends, Link, Moment, Reference, checked_epsilon
+from .base import Ends, Link, Markov, Moment, checked_epsilon, moments
 from .pinned import Pinned
 
 PerAxis = Float[Array, " d"]
 
 
-class Brownian(Reference):
+class Brownian(Markov):
     """Free diffusion, dX = √ε dW. Over a time h the kernel is exp(-|x - y|² / 2εh).
 
     The same plan needs `epsilon = 2εh` in OTT-JAX and `reg = 2εh` in POT.
@@ -55,7 +55,7 @@ class Brownian(Reference):
         if start.dimension != end.dimension:
             raise ValueError(f"The snapshots differ in dimension: {start.dimension} and {end.dimension}.")
         a, b = pooled(lax.stop_gradient((start.probabilities(), end.probabilities())), geometry)
-        (origin, x_variance), (target, y_variance) = _moments(start, a), _moments(end, b)
+        (origin, x_variance), (target, y_variance) = moments(start, a), moments(end, b)
         floor = 1e-6 * (x_variance + y_variance) + jnp.finfo(a.dtype).tiny
         stretch = ((y_variance + floor) / (x_variance + floor)) ** 0.25
         shift, sigma = target.minus(origin), jnp.sqrt(self.epsilon * duration)
@@ -76,15 +76,6 @@ class Brownian(Reference):
 
 def _clip(coordinate: Array, limit: Array) -> Array:
     return jnp.clip(coordinate, -limit, limit)
-
-
-def _moments(snapshot: Snapshot, mass: Vector) -> tuple[Split, PerAxis]:
-    """The mean, to twice the working precision, and the variance along each axis."""
-    snapshot = lax.stop_gradient(snapshot)
-    rough = dot(mass, snapshot.sites().points())
-    nearby = jnp.where(mass[:, None] > 0, snapshot.sites(Split(rough, jnp.zeros_like(rough))).points(), 0)
-    rest, square = jnp.split(dot(mass, jnp.hstack([nearby, nearby**2])), 2)
-    return Split(rough, rest), jnp.maximum(square - rest**2, 0)
 
 
 class _View(NamedTuple):

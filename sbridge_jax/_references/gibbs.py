@@ -15,12 +15,12 @@ from .._failures import Fault, Status
 from .._kernels.base import Vector
 from .._kernels.dense import Dense
 from .._snapshots import Snapshot
-from .base import Link, Reference, checked_epsilon
+from .base import Link, Markov, checked_epsilon
 
 Costs = Float[Array, "n m"]
 
 
-class Gibbs(Reference):
+class Gibbs(Markov):
     """The kernel exp(-cost / ε), for any cost. It gives plans, but has no times between snapshots.
 
     Args:

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from .._arrays import Flag, Scalar, Tree, dot, split_like
+from .._arrays import Flag, Scalar, Tree, split_like
 from .._batching import batch_max
 from .._failures import Fault, Status, Verdict, blank_if
 from .._rules import differentiated_by
@@ -66,8 +66,7 @@ def _differentiate(primals: tuple, tangents: tuple) -> tuple[Potentials, Potenti
     rhs = jax.tree.map(lambda ratio, change: -(0 if change is None else change) / ratio, ratios, changes)
     # A linear solve cannot be transposed if one of its inputs is a constant zero. Joined, none is.
     rhs = split_like(rhs, jnp.concatenate(rhs))
-    fixed = lax.stop_gradient(system)
-    solve = functools.partial(_solve, fixed.linearise(anchor.potentials), fixed.masses, anchor)
+    solve = functools.partial(_solve, lax.stop_gradient(system).linearise(anchor.potentials), anchor)
     return potentials, lax.custom_linear_solve(
         system.jacobian(potentials), rhs, functools.partial(solve, False), functools.partial(solve, True)
     )
@@ -111,7 +110,6 @@ def _spoil(inaccurate: Flag, throw: bool, tangent: Any) -> Any:
 
 def _solve(
     linearised: Linearised,
-    masses: Potentials,
     anchor: Anchor,
     transposed: bool,
     apply: Callable[[Potentials], Potentials],
@@ -119,7 +117,7 @@ def _solve(
 ) -> Potentials:
     """Solve apply(x) = rhs, where `apply` is the Jacobian or its transpose."""
     each = jax.tree.map
-    marginals = each(jnp.multiply, masses, linearised.ratios)
+    marginals = linearised.marginals
     info = jnp.finfo(marginals[0].dtype)
     # Dividing by a smaller marginal could overflow.
     occupied = each(lambda marginal: marginal > float(info.tiny) ** 0.6, marginals)
@@ -196,7 +194,7 @@ def _envelope(primals: tuple, tangents: tuple) -> tuple[Scalar, Scalar]:
         # Fixed in units of cost, the potentials cancel the large part of the kernel's change. Otherwise
         # the marginals' error would be multiplied by it.
         scaled = tuple(potential * (temperature / varied) for potential in potentials)
-        return _pairing(system, scaled) - dot(system.masses[0], system.ratios(scaled)[0])
+        return system.value(scaled) - system.total(scaled)
 
     def dual_later(system: System, varied: Scalar) -> Scalar:
         # In a branch, and recomputed, its matrices are held neither beside the loop's nor until the
@@ -210,11 +208,7 @@ def _envelope(primals: tuple, tangents: tuple) -> tuple[Scalar, Scalar]:
 
 @differentiated_by(_envelope)
 def _dual_value(system: System, anchor: Anchor, temperature: Scalar) -> Scalar:
-    return _pairing(system, anchor.potentials)
-
-
-def _pairing(system: System, potentials: Potentials) -> Scalar:
-    return jnp.stack(jax.tree.map(dot, system.masses, potentials)).sum()
+    return system.value(anchor.potentials)
 
 
 @jax.custom_jvp

@@ -1,13 +1,13 @@
 """Conjugate gradients for the singular, self-adjoint systems behind implicit derivatives."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int
 
-from .._arrays import Flag, Scalar, reduce_together
+from .._arrays import Flag, Scalar, reduce_together, split_like
 from .._batching import batch_max
 from .._kernels.base import Vector
 
@@ -44,14 +44,14 @@ class Krylov(NamedTuple):
         self,
         operator: Callable[[Vector], Vector],
         rhs: Vector,
-        weights: Vector,
+        blocks: Sequence[Vector],
         returns: Callable[[], Vector] | None,
     ) -> tuple[Vector, Effort]:
-        """Solve operator(x) = rhs, where the operator is self-adjoint under the weights and zero on 1.
+        """Solve operator(x) = rhs, leaving out a constant in each block.
 
-        Its diagonal is 1 - returns().
+        `blocks` holds the weights under which the operator is self-adjoint. Its diagonal is 1 - returns().
         """
-        weights = weights / weights.sum()
+        weights = jnp.concatenate(blocks)
         occupied, seen = weights > 0, visible(weights)
         diagonal = jnp.ones_like(rhs)
         if returns:
@@ -60,16 +60,17 @@ class Krylov(NamedTuple):
             diagonal = diagonal.clip(0, 1) + max(self.shift, 100 * float(jnp.finfo(rhs.dtype).eps))
 
         def deflate(vector: Vector) -> Vector:
-            return jnp.where(occupied, vector - (weights * vector).sum(), 0)
+            parts = zip(blocks, split_like(blocks, vector), strict=True)
+            return jnp.where(occupied, jnp.concatenate([x - (w * x).sum() / w.sum() for w, x in parts]), 0)
 
         def conjugate(state: _State, residual: Vector) -> _State:
             scaled = residual / diagonal
             weighted = weights * residual
-            product, square, mean, rough = reduce_together(
-                sums=[weighted * scaled, weighted * residual, weights * scaled],
+            product, square, rough = reduce_together(
+                sums=[weighted * scaled, weighted * residual],
                 flags=[seen & (jnp.abs(residual) > self.entry_target)],
             )
-            direction = jnp.where(occupied, scaled - mean, 0) + product / state.product * state.direction
+            direction = deflate(scaled) + product / state.product * state.direction
             unfinished = (square > self.target**2) | (rough & (product > 0))
             return _State(state.solution, residual, direction, product, square, unfinished, state.steps + 1)
 

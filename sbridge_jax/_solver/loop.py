@@ -72,7 +72,7 @@ class _State(NamedTuple):
 def iterate(system: System, settings: Settings, start: Potentials | None) -> Solution:
     """Solve `system`, from `start` if there is one. Not differentiable."""
     prepared = system.prepare()
-    zeros = tuple(jnp.zeros_like(mass) for mass in system.masses)
+    zeros = system.blank()
     unknown = system.unknown(start or zeros)
     one = jnp.ones_like(prepared.spread)
     hottest = one
@@ -111,7 +111,7 @@ def iterate(system: System, settings: Settings, start: Potentials | None) -> Sol
         new_heat = jnp.where(cooling, cooler, jnp.where(reheating, hottest, state.heat))
         return _State(stage, guess / new_heat, new_heat, jnp.where(cooling, answer, state.hotter))
 
-    history = jnp.full((settings.history, len(zeros)), jnp.nan, one.dtype)
+    history = jnp.full((settings.history, len(system.masses)), jnp.nan, one.dtype)
     zero, never = jnp.int32(0), one * jnp.inf
     solution = Solution(zeros, jnp.int32(ABSORB), never, zero, history)
     stage = _Stage(

@@ -11,8 +11,7 @@ from .._kernels.base import Vector
 from .batch import run
 from .loop import Settings, Solution
 from .methods import Method, Turn
-from .pair import Pair
-from .system import Sweep
+from .system import Sweep, System
 
 _MOST_STEPS = 60
 
@@ -31,7 +30,7 @@ class Averaging(Method):
         return jnp.where(turn.plain, sweep.step, move), None
 
 
-def run_mirrored(pair: Pair, settings: Settings, symmetric: bool) -> tuple[Solution, Flag]:
+def run_mirrored(pair: System, settings: Settings, symmetric: bool) -> tuple[Solution, Flag]:
     """Solve a pair whose masses are equal, and say whether the potentials came out equal too.
 
     If the kernel is not known to be `symmetric`, the usual method takes over wherever averaging fails.

@@ -14,7 +14,7 @@ from .._arrays import Flag, Scalar, dot, log_mass, reduce_together
 from .._batching import batch_max
 from .._kernels.base import Kernel, Vector
 from .krylov import Effort, Krylov, visible
-from .system import Linearised, Potentials, Prepared, Sweep, System, excess, rounding_error
+from .system import Linearised, Potentials, Prepared, Sweep, System, excess, flat_value, rounding_error
 
 
 class Pair(System):
@@ -98,12 +98,12 @@ class Pair(System):
             f, effort = krylov.solve(
                 lambda f: f - means.of_rows(means.of_columns(f)),
                 rhs[0] - means.of_rows(rhs[1]),
-                self.a * means.ratios[0],
+                (self.a * means.ratios[0],),
                 means.returns,
             )
             return (f, rhs[1] - means.of_columns(f)), effort
 
-        return Linearised(means.ratios, solve)
+        return Linearised(means.ratios, (self.a * means.ratios[0], self.b * means.ratios[1]), solve)
 
     def complete(self, potentials: Potentials) -> Potentials:
         (f, g), (a, b), kernel = potentials, self.masses, self.kernel.held()
@@ -115,10 +115,7 @@ class Pair(System):
         return lax.cond(batch_max(~(visible(a).all() & visible(b).all())), fill, lambda: potentials)
 
     def expansion(self) -> tuple[Scalar, Flag]:
-        # When the kernel is nearly flat the potentials are lost in the rounding of log 1.
-        summary = self.kernel.summary(*self.masses)
-        flat = ~summary.forbids & (summary.largest < 3 * float(jnp.finfo(self.a.dtype).eps) ** (1 / 3))
-        return -summary.mean - summary.variance / 2, flat
+        return flat_value(self.kernel.summary(*self.masses))
 
     def shared(self, batched: "Pair") -> "Pair":  # pyright: ignore[reportIncompatibleMethodOverride]
         if any(jax.tree.leaves(batched.kernel)):

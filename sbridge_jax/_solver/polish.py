@@ -38,12 +38,12 @@ def floor(eps: float) -> float:
 
 def polish(system: System, potentials: Potentials, budget: Count) -> tuple[Potentials, Flag]:
     """Better potentials, and whether they have settled."""
-    masses = system.masses
-    eps = float(jnp.finfo(masses[0].dtype).eps)
+    eps = float(jnp.finfo(potentials[0].dtype).eps)
     close = 7 * eps**0.29  # after a move this short, what is left is half its square
 
     def advance(state: _State) -> _State:
         linearised = system.linearise(state.potentials)
+        masses = linearised.marginals
         # With this shift, rounding alone hardly causes a move that is not close.
         krylov = Krylov(floor(eps), close / 30, eps / close, state.budget)
         rhs = tuple(jnp.where(m > 0, -jnp.log(r), 0) for m, r in zip(masses, linearised.ratios, strict=True))
@@ -67,7 +67,7 @@ def polish(system: System, potentials: Potentials, budget: Count) -> tuple[Poten
             jnp.where(done, 0, state.budget - effort.steps),
         )
 
-    never = jnp.full_like(masses[0][0], jnp.inf)
+    never = jnp.full_like(potentials[0][0], jnp.inf)
     state = _State(potentials, never, never, jnp.int32(0), budget)
     state = lax.while_loop(lambda state: state.budget > 0, advance, state)
     return system.complete(state.potentials), state.typical < 0.075
@@ -79,12 +79,13 @@ def resolves_masses(system: System, potentials: Potentials, budget: Count) -> Fl
     It would not if a part of the plan is in balance, and exchanges next to nothing with the rest. The
     response to a random change of the masses finds such a part.
     """
-    masses = system.masses
+    linearised = system.linearise(potentials)
+    masses = linearised.marginals
     eps, joined = float(jnp.finfo(masses[0].dtype).eps), jnp.concatenate(masses)
     noise = jax.random.normal(jax.random.key(0), joined.shape, joined.dtype)
     probe = split_like(masses, jnp.where(visible(joined), noise * lax.rsqrt(joined), 0))
     # Each mode has a standard normal share of the probe, so the target misses one in a hundred at most.
-    response, effort = system.linearise(potentials).solve(probe, Krylov(0.01, math.inf, 2 * eps, budget))
+    response, effort = linearised.solve(probe, Krylov(0.01, math.inf, 2 * eps, budget))
     return effort.solved & (
         2 * eps * inner(masses, response, response) <= 0.03 * inner(masses, response, probe)
     )

@@ -8,8 +8,8 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .._arrays import Flag, Scalar, log_mass
-from .._kernels.base import Vector
+from .._arrays import Flag, Scalar, dot, log_mass
+from .._kernels.base import Summary, Vector
 from .krylov import Effort, Krylov
 
 Potentials = tuple[Vector, ...]
@@ -46,6 +46,7 @@ class Linearised(NamedTuple):
     """
 
     ratios: Potentials  # marginal / mass
+    marginals: Potentials
     solve: Callable[[Potentials, Krylov], tuple[Potentials, Effort]]  # the Jacobian, where there is mass
 
 
@@ -80,6 +81,18 @@ class System(eqx.Module):
     def complete(self, potentials: Potentials) -> Potentials:
         """The potentials with their exact values where there is next to no mass, as derivatives need."""
 
+    def blank(self) -> Potentials:
+        """Potentials of zero: first one for each snapshot, then any that tie hidden coordinates together."""
+        return tuple(jnp.zeros_like(mass) for mass in self.masses)
+
+    def value(self, potentials: Potentials) -> Scalar:
+        """The optimal value, if the potentials are the solution."""
+        return jnp.stack([dot(mass, part) for mass, part in zip(self.masses, potentials, strict=False)]).sum()
+
+    def total(self, potentials: Potentials) -> Scalar:
+        """The mass of the plan. `value` less this is stationary at the solution."""
+        return dot(self.masses[0], self.ratios(potentials)[0])
+
     def expansion(self) -> tuple[Scalar, Flag] | None:
         """The optimal value from a series, and whether that beats the potentials' own accuracy."""
         return None
@@ -97,6 +110,12 @@ class System(eqx.Module):
     def working_size(self) -> int:
         """The numbers that one problem holds while it iterates."""
         return sum(mass.shape[-1] for mass in self.masses)
+
+
+def flat_value(summary: Summary) -> tuple[Scalar, Flag]:
+    """`System.expansion`. When the kernel is nearly flat the potentials are lost in the rounding of log 1."""
+    flat = ~summary.forbids & (summary.largest < 3 * float(jnp.finfo(summary.mean.dtype).eps) ** (1 / 3))
+    return -summary.mean - summary.variance / 2, flat
 
 
 def excess(mass: Vector, step: Vector) -> Vector:

@@ -1,30 +1,27 @@
-"""A Markov bridge is a sequence of independent legs. Legs of one shape share their compiled code."""
+"""Lists of pytrees, in which items of one shape share their compiled code."""
 
+import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int
 
-from .._arrays import Tree
-from .._references.base import Ends, Link
+from ._arrays import Tree
 
 
-class Leg(NamedTuple):
-    """The solved bridge between two successive snapshots."""
-
-    link: Link
-    ends: Ends
+def _shape(item: Any) -> tuple:
+    leaves, structure = jax.tree.flatten(item)
+    return structure, *(leaf.shape for leaf in leaves)
 
 
 def _groups(items: Sequence[Any]) -> list[list[int]]:
     """The indices of the items, grouped by structure and shapes."""
     groups: dict[Any, list[int]] = {}
     for index, item in enumerate(items):
-        leaves, structure = jax.tree.flatten(item)
-        groups.setdefault((structure, *(leaf.shape for leaf in leaves)), []).append(index)
+        groups.setdefault(_shape(item), []).append(index)
     return list(groups.values())
 
 
@@ -59,3 +56,16 @@ def apply_to_one(function: Callable[[Any], Tree], items: Sequence[Any], index: I
 
     group_of = jnp.array([[item in indices for indices in groups].index(True) for item in range(len(items))])
     return lax.switch(group_of[index], [branch(indices) for indices in groups])
+
+
+def scan_alike(function: Callable[[Tree, Any], Tree], first: Tree, items: Sequence[Any]) -> list[Tree]:
+    """`itertools.accumulate`, traced once for each run of items of one shape."""
+    results = [first]
+    for _, run in itertools.groupby(range(len(items)), lambda index: _shape(items[index])):
+        indices = list(run)
+        if len(indices) == 1:
+            results.append(function(results[-1], items[indices[0]]))
+        else:
+            stacked = lax.scan(lambda *both: (function(*both),) * 2, results[-1], _stack(items, indices))[1]
+            results += [_unstack(stacked, position) for position in range(len(indices))]
+    return results

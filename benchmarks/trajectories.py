@@ -1,0 +1,77 @@
+"""Held-out snapshots and hidden identities, on real data. Run `SBRIDGE_DATA=... python -m benchmarks.trajectories`.
+
+Epsilon is always fitted to an inner training snapshot, never to what is scored.
+"""
+
+import os
+import pathlib
+
+import jax
+import numpy as np
+import ot
+import pandas as pd
+
+import sbridge_jax as sb
+
+from .report import publish, table
+
+# From the authors of 3MSBM (arXiv:2506.10168), on samples of other sizes.
+PUBLISHED = {
+    "gulf_of_mexico": {"3MSBM": [0.20, 0.18, 0.07, 0.09], "SBIRR": [0.24, 0.13, 0.21, 0.17]},
+    "lotka_volterra": {"3MSBM": [0.24, 0.17, 0.15, 0.36]},
+}
+
+
+def fitted(reference, clouds, times):
+    middle = len(times) // 2
+    evidence = sb.Holdout(times[middle], clouds[middle])
+    return sb.fit(clouds[:middle] + clouds[middle + 1 :], reference(1.0), evidence, np.delete(times, middle)).reference
+
+
+def w2(one, other):
+    return ot.emd2([], [], ot.dist(np.float64(one), other), numItermax=10**7) ** 0.5
+
+
+def interpolation(folder):
+    points = [group[["x", "y"]].to_numpy() for _, group in pd.read_csv(folder / "snapshots.csv").groupby("t")]
+    clouds, seen, hidden = list(map(sb.Cloud, points[::2])), np.arange(0, 9, 2), np.arange(1, 9, 2)
+    smooth, rough = (fitted(reference, clouds, seen) for reference in (sb.ThreePoint, sb.Brownian))
+    ends = sb.solve(clouds, rough, seen).sample(jax.random.key(0), 2000)
+    paths = {
+        f"`ThreePoint({smooth.epsilon:.2g})`, splines": sb.solve(clouds, smooth, seen).splines(jax.random.key(0), 2000, hidden),
+        f"`Brownian({rough.epsilon:.2g})`, straight lines": (ends[:, 1:] + ends[:, :-1]) / 2,
+    }
+    scores = {name: [w2(at[:, k], points[t]) for k, t in enumerate(hidden)] for name, at in paths.items()}
+    scores |= {f"{name}, published": values for name, values in PUBLISHED[folder.name].items()}
+    return [[folder.name, name, *(f"{x:.2f}" for x in values), f"{np.mean(values):.3f}"] for name, values in scores.items()]
+
+
+def hurricanes(folder):
+    days = np.arange(6)
+    wide = pd.read_csv(folder / "tracks.csv").pivot_table(index="storm", columns="hours", values=["lon", "lat"])
+    complete = wide.swaplevel(axis=1)[24 * days].dropna().sample(100, random_state=0)
+    clouds = [sb.Cloud(complete[24 * day].to_numpy()) for day in days]
+    rows = []
+    for kind in sb.ThreePoint, sb.Brownian:
+        epsilon = float(fitted(kind, clouds, days).epsilon)
+        for label, value in ("fitted", epsilon), ("a hundredth of that", epsilon / 100):
+            bridge = sb.solve(clouds, kind(value), days)
+            rows.append([f"`{kind.__name__}`", f"{value:.2g} ({label})", f"{np.mean([bridge.plan(i).trace() for i in range(5)]):.2f}"])
+    return rows
+
+
+def main():
+    if not (data := os.environ.get("SBRIDGE_DATA")):
+        print("Skipped: set SBRIDGE_DATA to the folder of validation data.")
+        return
+    jax.config.update("jax_enable_x64", True)
+    rows = [row for name in PUBLISHED for row in interpolation(pathlib.Path(data) / name)]
+    text = table(["Data", "Method", "t = 1", "t = 3", "t = 5", "t = 7", "Mean W₂"], rows)
+    print(text, flush=True)
+    links = table(["Hurricanes", "ε", "Mass on the true links"], hurricanes(pathlib.Path(data) / "hurricanes_atlantic"))
+    print(links)
+    publish("trajectories", f"{text}\n\n{links}")
+
+
+if __name__ == "__main__":
+    main()

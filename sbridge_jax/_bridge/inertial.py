@@ -1,0 +1,239 @@
+"""The result of a solve under an inertial reference."""
+
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from .._alike import apply_to_one, scan_alike
+from .._arrays import Scalar, Split, dot, draw_many, einsum, log_mass
+from .._failures import Fault, Status, Verdict
+from .._references import splines
+from .._references.smooth import Model
+from .._snapshots import Cloud
+from .._solver.chain import Factors
+from .bridge import Bridge
+from .readouts import inside, point_faults
+from .times import locate, outside_fault
+
+Paths = Float[Array, "num t d"]
+Rows = Float[Array, "k d"]
+
+_NO_FACTORS = "An inertial bridge's factors depend on the velocity. Use phase_density or control."
+
+
+class Action(NamedTuple):
+    """Two forms of one quantity: `control` = `symmetric` + `entropy_change`."""
+
+    control: Scalar  # E∫|a|² dt
+    symmetric: Scalar  # E∫(|â|² + (ε²/4)|∇ᵥ log μ|²) dt, with â = a - (ε/2)∇ᵥ log μ
+    entropy_change: Scalar  # ε∫μ log μ at the last snapshot, less the same at the first
+
+
+class InertialBridge(Bridge):
+    """The `Bridge` of `Inertial` or `ThreePoint`, which also knows velocities.
+
+    >>> clouds = [sb.Cloud([0.0]), sb.Cloud([1.0]), sb.Cloud([0.0])]
+    >>> bridge = sb.solve(clouds, sb.ThreePoint(0.1), times=[0, 1, 2])
+    >>> round(float(bridge.splines(jax.random.key(0), 1, [0.5])[0, 0, 0]), 4)
+    0.6875
+    """
+
+    model: Model = eqx.field(repr=False)
+    factors: tuple[Factors, ...] = eqx.field(repr=False)
+    potentials: tuple[Array, ...] = eqx.field(repr=False)
+
+    def velocity_moments(self, t: Any) -> tuple[Float[Array, " d"], Float[Array, "d d"]]:
+        """The mean and the covariance of the velocity at time `t`."""
+        return self._settle(*_velocity_moments(self._single(), self._time(t)))
+
+    def mean_velocity(self, t: Any, points: Any) -> Rows:
+        """The mean velocity of the particles at `points`. At a snapshot's time, of those at the nearest site."""
+        return self._settle(*_mean_velocity(self._single(), self._time(t), self._points(points)))
+
+    def drift(self, t: Any, points: Any) -> Rows:
+        """`mean_velocity`. Paths are smooth, so the forward and backward drifts are equal."""
+        return self.mean_velocity(t, points)
+
+    backward_drift = drift
+
+    def phase_density(self, t: Any, points: Any, velocities: Any) -> Float[Array, " k"]:
+        """The density μ(t, x, v) at `points` and `velocities`, both of shape `(k, d)`."""
+        return self._settle(*_phase_density(self._single(), self._time(t), *self._states(points, velocities)))
+
+    def control(self, t: Any, points: Any, velocities: Any) -> Rows:
+        """The acceleration a(t, x, v) = ε∇ᵥ log φ that steers the particles: dV = a dt + √ε dW."""
+        return self._settle(*_control(self._single(), self._time(t), *self._states(points, velocities)))
+
+    @property
+    def action(self) -> Action:
+        """The control's energy, and its time-symmetric form. It needs grids no coarser than about √(εh³/12)."""
+        return self._settle(*_action(self._single()))[0]
+
+    @property
+    def kl(self) -> Scalar:
+        """KL(bridge | reference started from the first snapshot, with a flat law for the velocity)."""
+        return self._settle(*_action(self._single()))[1]
+
+    def sample(self, key: PRNGKeyArray, num: Any, times: Any = None) -> Paths:
+        """The positions of `sample_states`."""
+        return self.sample_states(key, num, times)[0]
+
+    def splines(self, key: PRNGKeyArray, num: Any, times: Any = None) -> Paths:
+        """Paths without their noise: the natural cubic splines through sampled points."""
+        return self.sample_states(key, num, times, noise=False)[0]
+
+    def sample_states(
+        self, key: PRNGKeyArray, num: Any, times: Any = None, *, noise: bool = True
+    ) -> tuple[Paths, Paths]:
+        """Exact paths and their velocities, each of shape `(num, len(times), d)`. See `Bridge.sample`."""
+        return self._settle(*_sample(self._single(), key, *self._draws(num, times), noise))
+
+    def log_factors(self, i: int = 0) -> Any:
+        raise ValueError(_NO_FACTORS)
+
+    def log_factors_at(self, t: Any, points: Any) -> Any:
+        raise ValueError(_NO_FACTORS)
+
+    def _cross_entropy(self) -> Scalar:
+        raise ValueError("NoDrift needs a Markov reference. For an inertial one use Holdout or Flows.")
+
+    def _starts(self) -> list[tuple[tuple[Array, ...], Scalar]]:
+        return [(self.potentials, self.model.frame.epsilon)]
+
+    def _states(self, points: Any, velocities: Any) -> tuple[Cloud, Rows]:
+        cloud, speeds = self._points(points), Cloud(velocities).points.astype(self.cost.dtype)
+        if speeds.shape != cloud.points.shape:
+            raise ValueError(
+                f"velocities has shape {speeds.shape}, but points has shape {cloud.points.shape}."
+            )
+        return cloud, speeds
+
+
+@jax.jit
+def _velocity_moments(bridge: InertialBridge, t: Split) -> tuple[tuple[Array, Array], Verdict]:
+    place = locate(bridge.clock, t)
+    links = [leg.link for leg in bridge.legs]
+    value = apply_to_one(
+        lambda link: (link.course.at(place.moment)[1], link.velocity_covariance(place.moment)),
+        links,
+        place.leg,
+    )
+    return value, Verdict.of([outside_fault(place)])
+
+
+@jax.jit
+def _mean_velocity(bridge: InertialBridge, t: Split, points: Cloud) -> tuple[Rows, Verdict]:
+    place = locate(bridge.clock, t)
+    value = apply_to_one(
+        lambda leg: leg.link.drift(leg.ends, place.moment, points, False), bridge.legs, place.leg
+    )
+    return value, Verdict.of(point_faults(place, points))
+
+
+def _velocity_fault(velocities: Rows) -> Fault:
+    return Fault(~jnp.isfinite(velocities).all(), Status.invalid_points, "velocities holds NaN or inf.")
+
+
+@jax.jit
+def _phase_density(
+    bridge: InertialBridge, t: Split, points: Cloud, velocities: Rows
+) -> tuple[Array, Verdict]:
+    place = locate(bridge.clock, t)
+
+    def both(link: Any) -> tuple[Array, Array]:
+        between = link.log_phase_density(inside(place, place.at_snapshot), points, velocities)
+        return jnp.exp(between), jnp.exp(link.log_velocity_law(place.moment, points, velocities))
+
+    between, given_site = apply_to_one(both, [leg.link for leg in bridge.legs], place.leg)
+    observed = apply_to_one(lambda snapshot: snapshot.density(points), bridge.snapshots, place.nearest)
+    message = "A Cloud has no density: t must lie strictly between the snapshots' times."
+    singular = Fault(place.at_snapshot & jnp.isnan(observed).any(), Status.invalid_times, message)
+    faults = [*point_faults(place, points), _velocity_fault(velocities), singular]
+    return jnp.where(place.at_snapshot, jnp.nan_to_num(observed) * given_site, between), Verdict.of(faults)
+
+
+@jax.jit
+def _control(bridge: InertialBridge, t: Split, points: Cloud, velocities: Rows) -> tuple[Rows, Verdict]:
+    place = locate(bridge.clock, t)
+    last = place.moment.remaining == 0
+    value = apply_to_one(
+        lambda leg: leg.link.control(inside(place, last), points, velocities), bridge.legs, place.leg
+    )
+    singular = Fault(
+        last, Status.invalid_times, "The control is singular at the last snapshot: t must not be its time."
+    )
+    return value, Verdict.of([*point_faults(place, points), _velocity_fault(velocities), singular])
+
+
+@jax.jit
+def _action(bridge: InertialBridge) -> tuple[tuple[Action, Scalar], Verdict]:
+    pairs = zip(bridge.legs, bridge.snapshots, bridge.snapshots[1:], strict=False)
+    parts, faults = zip(*(leg.link.entropies(start, end) for leg, start, end in pairs), strict=True)
+    (forward, backward, first, last, sites), epsilon = jnp.stack(parts).T, bridge.model.frame.epsilon
+    action = Action(
+        2 * epsilon * forward.sum(), epsilon * (forward + backward).sum(), epsilon * (last[-1] - first[0])
+    )
+    return (action, forward.sum() + first[0] - sites[0]), Verdict.of(
+        [fault for found in faults for fault in found]
+    )
+
+
+@eqx.filter_jit
+def _sample(
+    bridge: InertialBridge, key: PRNGKeyArray, num: int, times: Split, noise: bool
+) -> tuple[tuple[Paths, Paths], Verdict]:
+    model, frame = bridge.model, bridge.model.frame
+    system, factors = lax.stop_gradient((model.system, bridge.factors))
+    first_key, noise_key, *keys = jax.random.split(key, len(factors) + 2)
+    first = factors[0].start + factors[0].behind + log_mass(system.masses[0])[:, None]
+    state = tuple(
+        part.astype(jnp.int32)
+        for part in jnp.divmod(draw_many(first_key, first.ravel(), num), first.shape[1])
+    )
+    legs = list(zip(system.steps, keys, (leg.end for leg in factors), system.masses[1:], strict=True))
+    sites, hidden = zip(
+        *scan_alike(lambda state, leg: leg[0].draw(leg[1], state, *leg[2:]), state, legs), strict=True
+    )
+    knots = jnp.stack(
+        [each.sites().points()[at] for each, at in zip(bridge.snapshots, sites, strict=True)], axis=1
+    )
+    centred = jnp.stack([each.points()[at] for each, at in zip(frame.sites, sites, strict=True)], axis=1)
+
+    place = jax.vmap(locate, (None, 0))(bridge.clock, times)
+    basis, slopes = (
+        jax.vmap(splines.hermite)(place.moment.passed, frame.durations[place.leg]),
+        splines.slopes(frame.durations),
+    )
+
+    def curve(positions: Array, velocities: Array | None) -> Float[Array, "2 num t d"]:
+        velocities = einsum("jk,nkd->njd", slopes, positions) if velocities is None else velocities
+        ends = [part[:, at] for at in (place.leg, place.leg + 1) for part in (positions, velocities)]
+        return einsum("tab,bntd->antd", basis, jnp.stack(ends))
+
+    drawn = model.knot_velocities(hidden) if noise else None
+    states = curve(centred, drawn) + curve(frame.means[None], dot(slopes, frame.means)[None])
+    if noise:
+        # A free path, less the curve through its own knots, is a path pinned to zero at all of them.
+        elapsed = bridge.clock.minus(bridge.clock.at(0))
+        moments = jnp.concatenate(
+            [elapsed, elapsed[place.leg] + place.moment.passed * frame.durations[place.leg]]
+        )
+        free = jnp.sqrt(frame.epsilon) * jnp.stack(
+            splines.free_paths(noise_key, (num, knots.shape[2]), moments)
+        )
+        at_knots, at_times = jnp.split(free, [len(elapsed)], axis=2)
+        states += at_times - curve(at_knots[0], None if drawn is None else at_knots[1])
+    positions = (
+        states[0]
+        + frame.courses[0].origin.remainder[None, None]
+        + frame.courses[0].origin.rounded[None, None]
+    )
+    # Through the data exactly, and not only to rounding.
+    positions += lax.stop_gradient(
+        jnp.where(place.at_snapshot[None, :, None], knots[:, place.nearest] - positions, 0)
+    )
+    return (positions, states[1]), Verdict.of([outside_fault(place, "times")])

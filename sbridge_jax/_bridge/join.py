@@ -1,0 +1,130 @@
+"""From a checked problem to its bridge: pair by pair under a Markov reference, and otherwise as one chain."""
+
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax.numpy as jnp
+from jax import lax
+
+from .._alike import map_alike
+from .._arrays import Scalar, dot
+from .._failures import Fault, Verdict
+from .._references.base import Ends, Leg, Markov
+from .._references.smooth import Smooth
+from .._solver.batch import run
+from .._solver.implicit import Anchor, implicit_potentials, nan_derivative_if, optimal_value
+from .._solver.loop import Settings, Solution
+from .._solver.mirror import run_mirrored
+from .._solver.options import status_faults
+from .._solver.pair import Pair
+from .._solver.system import Potentials, System
+from .bridge import Bridge
+from .inertial import InertialBridge
+from .problem import Problem
+from .times import durations
+
+Start = tuple[Potentials, Scalar]  # see `Bridge._starts`
+
+
+class Run(NamedTuple):
+    """What the systems of one problem have in common."""
+
+    settings: Settings
+    faults: list[Fault]
+    throw: bool
+
+    def solve(
+        self,
+        system: System,
+        faults: list[Fault],
+        start: Start | None,
+        temperature: Scalar,
+        mirror: Markov | None = None,
+    ) -> tuple[Anchor, Solution, Verdict]:
+        invalid, warm = Verdict.of([*self.faults, *faults]), None
+        if start is not None:
+            # Potentials change least with epsilon in units of cost.
+            known = tuple((part * (start[1] / temperature)).astype(temperature.dtype) for part in start[0])
+            warm = known + system.blank()[len(known) :]
+        # A member with invalid input must not keep its batch waiting.
+        most = jnp.where(invalid.failed, 1, self.settings.max_steps)
+        fixed, settings, warm = lax.stop_gradient(
+            (system, eqx.tree_at(lambda s: s.max_steps, self.settings, most), warm)
+        )
+        if mirror is None:
+            solution, settled = run(fixed, settings, warm), jnp.array(False)
+        else:
+            solution, settled = run_mirrored(fixed, settings, mirror.symmetric)
+        solution = solution._replace(error=jnp.where(invalid.failed, jnp.inf, solution.error))
+        verdict = invalid.then(status_faults(solution.status))
+        return (
+            Anchor(solution.potentials, solution.steps, verdict.failed, settled, self.throw),
+            solution,
+            verdict,
+        )
+
+    def outcome(self, problem: Problem, solution: Solution, verdict: Verdict, cost: Scalar) -> dict[str, Any]:
+        """The fields that every bridge has, but for its legs."""
+        return {
+            "snapshots": problem.snapshots,
+            "status": verdict.status,
+            "error": solution.error,
+            "steps": solution.steps,
+            "cost": cost if self.throw else nan_derivative_if(verdict.failed, cost),
+            "history": solution.history,
+            "clock": problem.times,
+            "throw": self.throw,
+        }
+
+
+def join_pairs(
+    problem: Problem, run: Run, starts: list[Start] | None, mirror: bool
+) -> tuple[Bridge, Verdict]:
+    snapshots, reference = problem.snapshots, problem.reference
+    assert isinstance(reference, Markov)
+
+    def solve_leg(leg: tuple) -> tuple[Leg, Scalar, Solution, Verdict]:
+        start, end, duration, warm = leg
+        link, faults = reference.connect(start, end, duration)
+        system = Pair(link.kernel, start.probabilities(), end.probabilities())
+        anchor, solution, verdict = run.solve(
+            system, faults, warm, link.temperature, reference if mirror else None
+        )
+        offset = dot(system.a, link.offsets[0]) + dot(system.b, link.offsets[1])
+        cost = offset + link.epsilon * optimal_value(system, anchor, link.temperature)
+        return Leg(link, Ends(*implicit_potentials(system, anchor), *system.masses)), cost, solution, verdict
+
+    pairs = zip(
+        snapshots, snapshots[1:], durations(problem.times), starts or [None] * len(snapshots), strict=False
+    )
+    legs, costs, solutions, verdicts = zip(*map_alike(solve_leg, list(pairs)), strict=True)
+    # A snapshot between two legs has the larger of its two errors.
+    records = [
+        jnp.pad(solution.history, ((0, 0), (index, len(legs) - 1 - index)), constant_values=jnp.nan)
+        for index, solution in enumerate(solutions)
+    ]
+    worst = solutions[0]._replace(
+        error=jnp.stack([solution.error for solution in solutions]).max(),
+        steps=jnp.stack([solution.steps for solution in solutions]).max(),
+        history=jnp.nanmax(jnp.stack(records), axis=0),
+    )
+    verdict = Verdict.first_of(verdicts)
+    return Bridge(legs=legs, **run.outcome(problem, worst, verdict, jnp.stack(costs).sum())), verdict
+
+
+def join_chain(problem: Problem, run: Run, starts: list[Start] | None) -> tuple[Bridge, Verdict]:
+    reference = problem.reference
+    assert isinstance(reference, Smooth)
+    model, faults = reference.model(problem.snapshots, durations(problem.times), problem.sizes)
+    system, frame = model.system, model.frame
+    anchor, solution, verdict = run.solve(system, faults, starts and starts[0] or None, frame.epsilon)
+    potentials = implicit_potentials(system, anchor)
+    factors = system.factors(potentials)
+    value = optimal_value(system, anchor, frame.epsilon) + system.surplus(factors)
+    legs = tuple(
+        Leg(link, Ends(jnp.zeros_like(a), jnp.zeros_like(b), a, b))
+        for link, a, b in zip(model.links(factors), system.masses, system.masses[1:], strict=False)
+    )
+    outcome = run.outcome(problem, solution, verdict, model.mean_action + frame.epsilon * value)
+    observed = potentials[: len(system.masses)]
+    return InertialBridge(legs=legs, model=model, factors=factors, potentials=observed, **outcome), verdict

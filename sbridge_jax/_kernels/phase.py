@@ -1,0 +1,100 @@
+"""The kernel of an inertial particle, never formed. Its hidden index runs over a lattice of velocities.
+
+Over a time h it factors exactly into three Gaussian passes: x → z with mean x + hv/2 and variance εh³/24;
+v → v′ with variance εh; and z → x′ with mean z + hv′/2 and variance εh³/24. Positions and velocities
+are held in units of those two spreads, in which hv/2 is √6 v.
+"""
+
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from .._arrays import Scalar, inverse_cdf, log_mass, map_tiles
+from .._sites import Lattice, Sites
+from .base import Vector
+from .gaussian import gaussian, log_gaussian
+from .passes import gaussian_pass
+from .steps import Indices, Message, Step
+
+SHEAR = math.sqrt(6)
+
+
+class Phase(Step):
+    start: Sites
+    end: Sites
+    middle: Lattice
+    leaving: Lattice  # the velocities at the start
+    arriving: Lattice
+    direction: Scalar  # -1 if the start is the later of the two
+
+    @property
+    def hidden_size(self) -> int:
+        return self.leaving.size
+
+    def hidden_weights(self, mass: Vector) -> Vector:
+        return jnp.ones(self.arriving.size, mass.dtype)
+
+    def reversed(self) -> "Phase":
+        return Phase(self.end, self.start, self.middle, self.arriving, self.leaving, -self.direction)
+
+    def _each_velocity(
+        self, function: Callable[[Array, Vector], Vector], velocities: Lattice, values: Array, sites: Sites
+    ) -> Array:
+        shifts = velocities.points() * (SHEAR * self.direction)
+        width = gaussian(self.middle, sites).working_size
+        return map_tiles(lambda tile: jax.vmap(function)(*tile), (shifts, values), width)
+
+    def _to_middle(self, message: Message, mass: Vector) -> Float[Array, "leaving middle"]:
+        def spread(shift: Array, values: Vector) -> Vector:
+            return gaussian(self.middle, self.start.map(jnp.add, shift)).log_apply(values, mass)
+
+        return self._each_velocity(spread, self.leaving, message.T, self.start)
+
+    def _turn(self, values: Float[Array, "leaving middle"]) -> Float[Array, "arriving middle"]:
+        values = values.reshape(*self.leaving.shape, -1)
+        for k, (new, old) in enumerate(zip(self.arriving.axes, self.leaving.axes, strict=True)):
+            front = jnp.moveaxis(values, k, 0)
+            passed = gaussian_pass(front.reshape(len(old), -1), new, old)
+            values = jnp.moveaxis(passed.reshape(len(new), *front.shape[1:]), 0, k)
+        return values.reshape(self.arriving.size, -1)
+
+    def carry(self, message: Message, mass: Vector) -> Message:
+        def gather(shift: Array, values: Vector) -> Vector:
+            return gaussian(self.end.map(jnp.subtract, shift), self.middle).log_sum(values)
+
+        return self._each_velocity(
+            gather, self.arriving, self._turn(self._to_middle(message, mass)), self.end
+        ).T
+
+    def forward(self, message: Message, weights: Vector, mass: Vector) -> Message:
+        return self.carry(message, mass)
+
+    def backward(self, message: Message, mass: Vector) -> Message:
+        return self.reversed().carry(message, mass)
+
+    def heated(self, heat: Scalar) -> "Phase":
+        parts = self.start, self.end, self.middle, self.leaving, self.arriving
+        return Phase(*jax.tree.map(lambda axis: axis / jnp.sqrt(heat), parts), self.direction)
+
+    def draw(
+        self, key: PRNGKeyArray, state: tuple[Indices, Indices], message: Message, mass: Vector
+    ) -> tuple[Indices, Indices]:
+        arriving = self.reversed()._to_middle(message, mass)
+        leaving, by_velocity = self.reversed()._turn(arriving), (message + log_mass(mass)[:, None]).T
+        x, y, z, v, w = (
+            each.points() for each in (self.start, self.end, self.middle, self.leaving, self.arriving)
+        )
+        shear = SHEAR * self.direction
+
+        def through_the_passes(tile: tuple[Indices, Indices, Array]) -> tuple[Indices, Indices]:
+            site, old, uniform = tile
+            node = inverse_cdf(leaving[old] + log_gaussian(x[site] + shear * v[old], z), uniform[:, 0])
+            new = inverse_cdf(arriving.T[node] + log_gaussian(v[old], w), uniform[:, 1])
+            site = inverse_cdf(by_velocity[new] + log_gaussian(z[node] + shear * w[new], y), uniform[:, 2])
+            return site.astype(jnp.int32), new.astype(jnp.int32)
+
+        uniform = jax.random.uniform(key, (len(state[0]), 3), mass.dtype)
+        return map_tiles(through_the_passes, (*state, uniform), max(len(y), len(z), len(w)))

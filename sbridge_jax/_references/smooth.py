@@ -1,0 +1,184 @@
+"""What the inertial references share.
+
+They are posed about the natural spline through the snapshots' means. The action is quadratic, so that
+changes no plan, and takes the mean motion out of the potentials and off the lattice of velocities.
+"""
+
+import abc
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Self
+
+import equinox as eqx
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from .._arrays import Scalar, Split, Tree, dot, einsum, reach
+from .._failures import Fault
+from .._kernels.base import Summary, Vector
+from .._kernels.steps import Indices
+from .._sites import Sites
+from .._snapshots import Cloud, Grid, Snapshot
+from .._solver.chain import Chain, Factors
+from . import splines
+from .base import Ends, Moment, Passage, Reference, checked_epsilon, moments
+from .mixture import Mixture
+
+Point = Float[Array, " d"]
+
+
+class Course(eqx.Module):
+    """The mean motion over one leg."""
+
+    origin: Split  # near the mean at the start
+    knots: Float[Array, "4 d"]  # x, v, x′ and v′, from the origin
+    duration: Scalar
+
+    def at(self, moment: Moment) -> Float[Array, "2 d"]:
+        return dot(splines.hermite(moment.passed, self.duration), self.knots)
+
+    def acceleration(self, moment: Moment) -> Point:
+        (x, v, y, w), s, h = self.knots, moment.passed, self.duration
+        return (6 * (1 - 2 * s) * (y - x) / h + (6 * s - 4) * v + (6 * s - 2) * w) / h
+
+    def relative(self, snapshot: Snapshot, moment: Moment) -> Sites:
+        return snapshot.sites(self.origin).map(jnp.subtract, self.at(moment)[0])
+
+
+class Frame(eqx.Module):
+    """The snapshots about their means."""
+
+    epsilon: Scalar
+    durations: Vector
+    masses: tuple[Vector, ...]
+    sites: tuple[Sites, ...]
+    means: Float[Array, "knots d"]  # from the first
+    courses: tuple[Course, ...]
+
+    @staticmethod
+    def of(snapshots: Sequence[Snapshot], durations: Vector, epsilon: Scalar) -> "Frame":
+        masses = tuple(snapshot.probabilities() for snapshot in snapshots)
+        origins = [
+            moments(snapshot, lax.stop_gradient(mass))[0]
+            for snapshot, mass in zip(snapshots, masses, strict=True)
+        ]
+        if len(dimensions := {snapshot.dimension for snapshot in snapshots}) > 1:
+            raise ValueError(f"The snapshots differ in dimension: {sorted(dimensions)}.")
+        # Only padding lies this far out, and it must not overflow.
+        limit = lax.stop_gradient(jnp.sqrt(epsilon * durations.min() ** 3)) * reach(epsilon.dtype)
+        nearby = [
+            each.sites(origin).map(lambda x: x.clip(-limit, limit))
+            for each, origin in zip(snapshots, origins, strict=True)
+        ]
+        # These are zero but for rounding, and carry the derivatives of the means.
+        rests = [dot(mass, sites.points()) for mass, sites in zip(masses, nearby, strict=True)]
+        means = jnp.stack(
+            [origin.minus(origins[0]) + rest for origin, rest in zip(origins, rests, strict=True)]
+        )
+        velocities = dot(splines.slopes(durations), means)
+        courses = tuple(
+            Course(
+                origins[k],
+                jnp.stack(
+                    [
+                        rests[k],
+                        velocities[k],
+                        origins[k + 1].minus(origins[k]) + rests[k + 1],
+                        velocities[k + 1],
+                    ]
+                ),
+                duration,
+            )
+            for k, duration in enumerate(durations)
+        )
+        sites = tuple(sites.map(jnp.subtract, rest) for sites, rest in zip(nearby, rests, strict=True))
+        return Frame(epsilon, durations, masses, sites, means, courses)
+
+    def mean_action(self, bending: Array) -> Scalar:
+        return (dot(bending, self.means) ** 2).sum() / 2
+
+    def summary(self, bending: Array) -> Summary:
+        """Of the log kernel -|bending @ path|² / 2ε."""
+        form = dot(bending.T, bending) / self.epsilon
+        points = [
+            jnp.where(mass[:, None] > 0, sites.points(), 0)
+            for mass, sites in zip(self.masses, self.sites, strict=True)
+        ]
+        whole = zip(self.masses, (sites.points() for sites in self.sites), strict=True)
+        covariances = jnp.stack([dot(x.T * mass[None], x) for mass, x in whole])
+        overlaps = einsum("jab,kab->jk", covariances, covariances)
+        radii = jnp.sqrt(lax.stop_gradient(jnp.stack([(x**2).sum(axis=1).max() for x in points])))
+        mean = -dot(jnp.diag(form), jnp.trace(covariances, axis1=1, axis2=2)) / 2
+        largest = dot(radii, dot(jnp.abs(lax.stop_gradient(form)), radii)) / 2
+        blur = jnp.sqrt(jnp.abs(lax.stop_gradient(mean)))
+        return Summary(mean, jnp.triu(form**2 * overlaps, 1).sum(), largest, jnp.array(False), blur)
+
+
+class SmoothLink(Passage):
+    """One leg of a solved chain. Its kernel is the plan, divided by the two masses."""
+
+    course: eqx.AbstractVar[Course]
+    has_times: ClassVar[bool] = True
+
+    @abc.abstractmethod
+    def read(self, moment: Moment, readout: Callable[[Mixture], Tree]) -> Tree:
+        """Apply `readout` to the law at this moment, about the course."""
+
+    @abc.abstractmethod
+    def velocity_covariance(self, moment: Moment) -> Float[Array, "d d"]: ...
+
+    def log_phase_density(self, moment: Moment, points: Cloud, velocities: Float[Array, "k d"]) -> Vector:
+        raise ValueError(NO_PHASE_SPACE)
+
+    def log_velocity_law(self, moment: Moment, points: Cloud, velocities: Float[Array, "k d"]) -> Vector:
+        """At the nearer snapshot, the log density of the velocities given the sites nearest to the points."""
+        raise ValueError(NO_PHASE_SPACE)
+
+    def control(self, moment: Moment, points: Cloud, velocities: Float[Array, "k d"]) -> Float[Array, "k d"]:
+        raise ValueError(NO_PHASE_SPACE)
+
+    def entropies(self, start: Snapshot, end: Snapshot) -> tuple[Float[Array, " 5"], list[Fault]]:
+        """The KL divergences from free motion forward and backward, ∫μ log μ at both ends, and ∫ρ log ρ at the start."""
+        raise ValueError(NO_PHASE_SPACE)
+
+    def log_density(self, ends: Ends, moment: Moment, points: Cloud) -> Float[Array, " k"]:
+        return self.read(moment, lambda law: law.log_density(self.course.relative(points, moment).points()))
+
+    def drift(self, ends: Ends, moment: Moment, points: Cloud, backward: bool) -> Float[Array, "k d"]:
+        relative = self.course.relative(points, moment).points()
+        return self.course.at(moment)[1][None] + self.read(moment, lambda law: law.mean_velocity(relative))
+
+    def marginal(self, ends: Ends, moment: Moment, grid: Grid) -> tuple[Float[Array, "..."], list[Fault]]:
+        cells: Any = self.course.relative(grid, moment)
+        return self.read(moment, lambda law: law.cell_masses(cells)), []
+
+
+NO_PHASE_SPACE = "This needs the law in phase space, which ThreePoint does not have. Use sb.Inertial."
+
+
+class Model(eqx.Module):
+    """An inertial reference, posed on its snapshots."""
+
+    system: eqx.AbstractVar[Chain]
+    frame: eqx.AbstractVar[Frame]
+    mean_action: eqx.AbstractVar[Scalar]
+
+    @abc.abstractmethod
+    def links(self, factors: tuple[Factors, ...]) -> list[SmoothLink]: ...
+
+    def knot_velocities(self, hidden: Sequence[Indices]) -> Float[Array, "num knots d"] | None:
+        """The velocities of drawn states, unless given the positions they are those of a free particle."""
+        return None
+
+
+class Smooth(Reference):
+    """A process with inertia, of which only positions are seen."""
+
+    def checked(self) -> tuple[Self, list[Fault]]:
+        epsilon, fault = checked_epsilon(self.epsilon)
+        return eqx.tree_at(lambda reference: reference.epsilon, self, epsilon), [fault]
+
+    @abc.abstractmethod
+    def model(
+        self, snapshots: Sequence[Snapshot], durations: Vector, sizes: Any
+    ) -> tuple[Model, list[Fault]]: ...
