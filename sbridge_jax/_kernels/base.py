@@ -142,9 +142,12 @@ class Kernel(Coupling):
 def _conditional(
     kernel: Coupling, f: Vector, g: Vector, a: Vector, b: Vector
 ) -> tuple[Callable[[Vector], Vector], Vector]:
-    log_sum, mean = jax.linearize(lambda potential: kernel.log_apply(potential, b), g)
+    def mean(weights: Vector) -> Vector:
+        # Not `linearize`, which would strip the kernel's checkpoints from any further derivative.
+        return jax.jvp(lambda potential: kernel.log_apply(potential, b), (g,), (weights,))[1]
+
     # The potential of a far massless row is large, and its rounding must not overflow.
-    total = jnp.exp(jnp.minimum(f + log_sum, jnp.where(a > 0, 2 * headroom(f.dtype), 1)))
+    total = jnp.exp(jnp.minimum(f + kernel.log_apply(g, b), jnp.where(a > 0, 2 * headroom(f.dtype), 1)))
     return lambda weights: total * mean(weights), total
 
 

@@ -16,7 +16,7 @@ from jax import lax
 from .._arrays import Flag, Scalar, Tree, split_like
 from .._batching import batch_max
 from .._failures import Fault, Status, Verdict, blank_if
-from .._rules import differentiated_by
+from .._rules import differentiated_by, keep
 from .krylov import Krylov
 from .loop import Count
 from .polish import floor, inner, polish, resolves_masses
@@ -79,7 +79,7 @@ def _polished_potentials(system: System, anchor: Anchor) -> Potentials:
 
 def _polished(system: System, anchor: Anchor) -> Anchor:
     system, budget = lax.stop_gradient(system), jnp.where(anchor.settled, 0, anchor.budget)
-    potentials, settled = polish(system, anchor.potentials, budget)
+    potentials, settled = keep(polish(system, anchor.potentials, budget))
     # Only derivatives in the masses ask whether they have settled. Otherwise the test is optimised away.
     settled = anchor.settled | (settled & resolves_masses(system, potentials, budget))
     return Anchor(potentials, anchor.steps, anchor.failed, settled, anchor.throw)
