@@ -23,7 +23,11 @@ def _solving(snapshots, reference, **options):
 
     import sbridge_jax as sb
 
-    bridge, measurement = timed(lambda: jax.block_until_ready(sb.solve(snapshots, reference, np.arange(len(snapshots)), throw=False, **options)))
+    bridge, measurement = timed(
+        lambda: jax.block_until_ready(
+            sb.solve(snapshots, reference, np.arange(len(snapshots)), throw=False, **options)
+        )
+    )
     measurement.steps, measurement.error = int(bridge.steps), float(bridge.error)
     measurement.note = "" if bridge.converged else sb.Status(int(bridge.status)).name
     return [measurement] * 2
@@ -40,7 +44,10 @@ def plane():
     import sbridge_jax as sb
 
     masses, axis = gaussians(5, 48)
-    return _solving([sb.Grid(np.outer(a, b), axis, axis) for a, b in zip(masses, masses[::-1], strict=True)], sb.Inertial(1.0))
+    return _solving(
+        [sb.Grid(np.outer(a, b), axis, axis) for a, b in zip(masses, masses[::-1], strict=True)],
+        sb.Inertial(1.0),
+    )
 
 
 def clouds():
@@ -60,7 +67,9 @@ def dense_bregman():
     @jax.jit
     def solve(masses):
         x, v = (part.ravel() for part in jnp.meshgrid(axis, jnp.linspace(-7, 7, 64), indexing="ij"))
-        kernel = jnp.exp(-6 * (x[None] - x[:, None] - (v[:, None] + v[None]) / 2) ** 2 - (v[None] - v[:, None]) ** 2 / 2)
+        kernel = jnp.exp(
+            -6 * (x[None] - x[:, None] - (v[:, None] + v[None]) / 2) ** 2 - (v[None] - v[:, None]) ** 2 / 2
+        )
 
         def sweep(state):
             scalings, _, steps = state
@@ -90,17 +99,27 @@ def main():
         "`Inertial`, the same, pairwise": functools.partial(fixed, objective="pairwise"),
         "`Inertial`, 10 snapshots": functools.partial(fixed, 10),
         "`Inertial`, 20 snapshots": functools.partial(fixed, 20),
-        **{f"`Inertial({e:g})`, 4 snapshots, default options": functools.partial(default, e) for e in (1, 0.1, 0.01, 0.001)},
+        **{
+            f"`Inertial({e:g})`, 4 snapshots, default options": functools.partial(default, e)
+            for e in (1, 0.1, 0.01, 0.001)
+        },
         "`Inertial(1)`, 5 snapshots of 48 × 48, default options": plane,
         "`ThreePoint(10)`, 4 × 500 points in 50 dimensions": clouds,
     }
     rows = []
     for name, task in tasks.items():
         result = isolated(task, (), 300)
-        figures = [duration(result.warm), duration(result.first), result.steps, duration(result.warm / max(result.steps, 1))]
+        figures = [
+            duration(result.warm),
+            duration(result.first),
+            result.steps,
+            duration(result.warm / max(result.steps, 1)),
+        ]
         rows.append([name, *figures, f"{result.memory:.0f}", result.note or f"{result.error:.1e}"])
         print(*rows[-1], sep="  ", flush=True)
-    publish("inertial", table(["Problem", "Warm", "First call", "Sweeps", "Each", "Peak MB", "L1 error"], rows))
+    publish(
+        "inertial", table(["Problem", "Warm", "First call", "Sweeps", "Each", "Peak MB", "L1 error"], rows)
+    )
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Held-out snapshots and hidden identities, on real data. Run `SBRIDGE_DATA=... python -m benchmarks.trajectories`.
+"""Held-out snapshots and hidden identities, on real data. Run `python -m benchmarks.trajectories`.
 
 Epsilon is always fitted to an inner training snapshot, never to what is scored.
 """
@@ -25,7 +25,9 @@ PUBLISHED = {
 def fitted(reference, clouds, times):
     middle = len(times) // 2
     evidence = sb.Holdout(times[middle], clouds[middle])
-    return sb.fit(clouds[:middle] + clouds[middle + 1 :], reference(1.0), evidence, np.delete(times, middle)).reference
+    return sb.fit(
+        clouds[:middle] + clouds[middle + 1 :], reference(1.0), evidence, np.delete(times, middle)
+    ).reference
 
 
 def w2(one, other):
@@ -38,17 +40,24 @@ def interpolation(folder):
     smooth, rough = (fitted(reference, clouds, seen) for reference in (sb.ThreePoint, sb.Brownian))
     ends = sb.solve(clouds, rough, seen).sample(jax.random.key(0), 2000)
     paths = {
-        f"`ThreePoint({smooth.epsilon:.2g})`, splines": sb.solve(clouds, smooth, seen).splines(jax.random.key(0), 2000, hidden),
+        f"`ThreePoint({smooth.epsilon:.2g})`, splines": sb.solve(clouds, smooth, seen).splines(
+            jax.random.key(0), 2000, hidden
+        ),
         f"`Brownian({rough.epsilon:.2g})`, straight lines": (ends[:, 1:] + ends[:, :-1]) / 2,
     }
     scores = {name: [w2(at[:, k], points[t]) for k, t in enumerate(hidden)] for name, at in paths.items()}
     scores |= {f"{name}, published": values for name, values in PUBLISHED[folder.name].items()}
-    return [[folder.name, name, *(f"{x:.2f}" for x in values), f"{np.mean(values):.3f}"] for name, values in scores.items()]
+    return [
+        [folder.name, name, *(f"{x:.2f}" for x in values), f"{np.mean(values):.3f}"]
+        for name, values in scores.items()
+    ]
 
 
 def hurricanes(folder):
     days = np.arange(6)
-    wide = pd.read_csv(folder / "tracks.csv").pivot_table(index="storm", columns="hours", values=["lon", "lat"])
+    wide = pd.read_csv(folder / "tracks.csv").pivot_table(
+        index="storm", columns="hours", values=["lon", "lat"]
+    )
     complete = wide.swaplevel(axis=1)[24 * days].dropna().sample(100, random_state=0)
     clouds = [sb.Cloud(complete[24 * day].to_numpy()) for day in days]
     rows = []
@@ -56,7 +65,13 @@ def hurricanes(folder):
         epsilon = float(fitted(kind, clouds, days).epsilon)
         for label, value in ("fitted", epsilon), ("a hundredth of that", epsilon / 100):
             bridge = sb.solve(clouds, kind(value), days)
-            rows.append([f"`{kind.__name__}`", f"{value:.2g} ({label})", f"{np.mean([bridge.plan(i).trace() for i in range(5)]):.2f}"])
+            rows.append(
+                [
+                    f"`{kind.__name__}`",
+                    f"{value:.2g} ({label})",
+                    f"{np.mean([bridge.plan(i).trace() for i in range(5)]):.2f}",
+                ]
+            )
     return rows
 
 
@@ -68,7 +83,9 @@ def main():
     rows = [row for name in PUBLISHED for row in interpolation(pathlib.Path(data) / name)]
     text = table(["Data", "Method", "t = 1", "t = 3", "t = 5", "t = 7", "Mean W₂"], rows)
     print(text, flush=True)
-    links = table(["Hurricanes", "ε", "Mass on the true links"], hurricanes(pathlib.Path(data) / "hurricanes_atlantic"))
+    links = table(
+        ["Hurricanes", "ε", "Mass on the true links"], hurricanes(pathlib.Path(data) / "hurricanes_atlantic")
+    )
     print(links)
     publish("trajectories", f"{text}\n\n{links}")
 

@@ -60,12 +60,17 @@ def apply_to_one(function: Callable[[Any], Tree], items: Sequence[Any], index: I
 
 def scan_alike(function: Callable[[Tree, Any], Tree], first: Tree, items: Sequence[Any]) -> list[Tree]:
     """`itertools.accumulate`, traced once for each run of items of one shape."""
+
+    def carry_and_keep(carry: Any, item: Any) -> tuple[Any, Any]:
+        result = function(carry, item)
+        return result, result
+
     results = [first]
     for _, run in itertools.groupby(range(len(items)), lambda index: _shape(items[index])):
         indices = list(run)
         if len(indices) == 1:
             results.append(function(results[-1], items[indices[0]]))
         else:
-            stacked = lax.scan(lambda *both: (function(*both),) * 2, results[-1], _stack(items, indices))[1]
+            stacked = lax.scan(carry_and_keep, results[-1], _stack(items, indices))[1]
             results += [_unstack(stacked, position) for position in range(len(indices))]
     return results

@@ -22,7 +22,7 @@ def differentiated_by(rule: Callable[[tuple, tuple], Any]) -> Callable[[Callable
     """A decorator that gives a function of array pytrees the JVP `rule`. Tangents of zero are None.
 
     Differentiating a scan inlines a bare `custom_jvp` in its body, and a second derivative then silently
-    misses the rule. A checkpoint keeps the rule intact. Its backward pass recomputes what `keep` has not marked.
+    misses the rule. A checkpoint keeps the rule intact, and recomputes what `keep` has not marked.
     """
 
     def decorate(function: Callable) -> Callable:

@@ -1,7 +1,7 @@
 """The result of a solve."""
 
 import operator
-from typing import Any, Self
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -188,7 +188,7 @@ class Bridge(eqx.Module):
     def _cross_entropy(self) -> Scalar:
         return self._settle(*readouts.cross_entropy(self._single()))
 
-    def _single(self) -> Self:
+    def _single(self) -> Any:
         if self.status.ndim:
             raise ValueError("This is a batch of bridges. Call its methods inside jax.vmap.")
         return self

@@ -51,7 +51,7 @@ class InertialBridge(Bridge):
         return self._settle(*_velocity_moments(self._single(), self._time(t)))
 
     def mean_velocity(self, t: Any, points: Any) -> Rows:
-        """The mean velocity of the particles at `points`. At a snapshot's time, of those at the nearest site."""
+        """The mean velocity of the particles at `points`. At a snapshot, of those at the nearest site."""
         return self._settle(*_mean_velocity(self._single(), self._time(t), self._points(points)))
 
     def drift(self, t: Any, points: Any) -> Rows:
@@ -70,7 +70,7 @@ class InertialBridge(Bridge):
 
     @property
     def action(self) -> Action:
-        """The control's energy, and its time-symmetric form. It needs grids no coarser than about √(εh³/12)."""
+        """The control's energy, and its time-symmetric form. It needs cells no wider than √(εh³/12)."""
         return self._settle(*_action(self._single()))[0]
 
     @property

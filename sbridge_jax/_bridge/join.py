@@ -117,7 +117,7 @@ def join_chain(problem: Problem, run: Run, starts: list[Start] | None) -> tuple[
     assert isinstance(reference, Smooth)
     model, faults = reference.model(problem.snapshots, durations(problem.times), problem.sizes)
     system, frame = model.system, model.frame
-    anchor, solution, verdict = run.solve(system, faults, starts and starts[0] or None, frame.epsilon)
+    anchor, solution, verdict = run.solve(system, faults, starts[0] if starts else None, frame.epsilon)
     potentials = implicit_potentials(system, anchor)
     factors = system.factors(potentials)
     value = optimal_value(system, anchor, frame.epsilon) + system.surplus(factors)

@@ -69,7 +69,7 @@ def _outputs(bridge: Bridge) -> list[Any]:
 
 
 def inertial_resolution(marginals: Any, epsilon: Any, times: Any = None) -> tuple[int, int]:
-    """The `resolution` that `Inertial` would choose: its numbers of velocities and of middle nodes on an axis.
+    """The `resolution` that `Inertial` would choose: its velocities and middle nodes on each axis.
 
     Compute it outside `jit`, `vmap` or `grad`, for the smallest epsilon and the widest snapshots that will
     occur. It still serves when they need a fifth more. Past that a solve fails with `Status.resolution`.

@@ -3,7 +3,7 @@
 import abc
 import math
 from collections.abc import Callable
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
@@ -90,7 +90,7 @@ class Coupling(eqx.Module):
         """log Σ_j K_ij mass_j exp(potential_j), exact, and differentiable also where mass is zero."""
 
     @abc.abstractmethod
-    def transpose(self) -> Self: ...
+    def transpose(self) -> "Coupling": ...
 
     def tilt(self, f: Vector, g: Vector, a: Vector, b: Vector) -> Tilted:
         """The plan at potentials `f` and `g`, as linear maps."""

@@ -77,7 +77,7 @@ class Phase(Step):
 
     def heated(self, heat: Scalar) -> "Phase":
         parts = self.start, self.end, self.middle, self.leaving, self.arriving
-        return Phase(*jax.tree.map(lambda axis: axis / jnp.sqrt(heat), parts), self.direction)
+        return Phase(*jax.tree.map(lambda axis: axis / jnp.sqrt(heat), parts), direction=self.direction)
 
     def draw(
         self, key: PRNGKeyArray, state: tuple[Indices, Indices], message: Message, mass: Vector

@@ -50,7 +50,7 @@ class Triple(Step):
         return self._each_here(mean, logits, features, width=features[0].size)
 
     def mean_behind(self, message: Message, weights: Vector, features: Features) -> Features:
-        """For each state at the end, the mean of features of the state at the start, weighted as in `forward`."""
+        """For each state at the end, the mean of features of the state at the start."""
         logits = message + self.behind + log_mass(weights)[None]
         return self._means(self.across, logits, features).swapaxes(0, 1)
 

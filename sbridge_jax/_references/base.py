@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from .._arrays import Scalar, Split, dot, repair
 from .._failures import Fault, Status
-from .._kernels.base import Coupling, Kernel, Vector
+from .._kernels.base import Kernel, Vector
 from .._snapshots import Cloud, Grid, Snapshot
 
 NO_TIMES = "This reference has no times between snapshots, only plans. sb.Brownian has them."
@@ -34,9 +34,8 @@ class Moment(NamedTuple):
 
 
 class Passage(eqx.Module):
-    """What joins two successive snapshots: a matrix, and the law of a path between them."""
+    """What joins two successive snapshots: a `kernel`, and the law of a path between them."""
 
-    kernel: eqx.AbstractVar[Coupling]
     has_times: eqx.AbstractClassVar[bool]
 
     def log_density(self, ends: Ends, moment: Moment, points: Cloud) -> Float[Array, " k"]:

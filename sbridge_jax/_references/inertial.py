@@ -33,8 +33,8 @@ _TAIL = 1e-4  # the share of a snapshot's mass and variance that the lattices ne
 _OBJECTIVES = {"path": Path, "pairwise": Pairwise}
 
 _TOO_NARROW = (
-    "Inertial's resolution is too small for these snapshots at this epsilon: its lattices would be too coarse "
-    "or too narrow. sb.inertial_resolution(marginals, epsilon, times) gives one that is large enough."
+    "Inertial's resolution is too small for these snapshots at this epsilon: its lattices would be too "
+    "coarse or too narrow. sb.inertial_resolution(marginals, epsilon, times) gives one that is large enough."
 )
 
 
@@ -85,8 +85,9 @@ class Inertial(Smooth):
             needed = _needed(snapshots, durations, self.epsilon)
             if isinstance(needed, Tracer):
                 raise ValueError(
-                    "Inertial chooses its resolution from the values, which are unknown under jit, vmap or grad. "
-                    "Compute sb.inertial_resolution(marginals, epsilon, times) outside, and pass it as `resolution`."
+                    "Inertial chooses its resolution from the values, which are unknown under jit, vmap or "
+                    "grad. Compute sb.inertial_resolution(marginals, epsilon, times) outside, and pass it as "
+                    "`resolution`."
                 )
             if isinstance(spare, tuple) and (needed <= jnp.array(spare)).all():
                 return spare
@@ -95,8 +96,9 @@ class Inertial(Smooth):
             resolution = velocities, nodes
         if (terms := _terms(snapshots, *resolution)) > self.max_terms:
             raise TooLarge(
-                f"At a resolution of {resolution} a sweep would add up {terms:.2g} terms, more than max_terms = "
-                f"{self.max_terms:.2g}. Use sb.ThreePoint or a larger epsilon, or raise the limit."
+                f"At a resolution of {resolution} a sweep would add up {terms:.2g} terms, more than "
+                f"max_terms = {self.max_terms:.2g}. Use sb.ThreePoint or a larger epsilon, or raise the "
+                "limit."
             )
         return resolution
 
@@ -113,7 +115,7 @@ class Inertial(Smooth):
             )
             positions = (sites.scaled(x_unit) for sites in (*frame.sites[k : k + 2], middles[k]))
             parts: Any = *positions, *(lattice.scaled(v_unit) for lattice in velocities[k : k + 2])
-            steps.append(Phase(*parts, jnp.ones_like(duration)))
+            steps.append(Phase(*parts, direction=jnp.ones_like(duration)))
         bending = splines.bending(durations)
         system = _OBJECTIVES[self.objective](
             tuple(steps), frame.masses, -_log_mass_at_rest(steps), frame.summary(bending)
@@ -232,10 +234,10 @@ class InertialModel(Model):
 
         return [
             PhaseLink(
+                frame.courses[k],
                 step,
                 side(k, leg.start, leg.behind),
                 side(k + 1, leg.end, leg.ahead),
-                frame.courses[k],
                 frame.epsilon,
             )
             for k, (step, leg) in enumerate(zip(steps, factors, strict=True))

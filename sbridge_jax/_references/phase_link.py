@@ -157,7 +157,7 @@ class _View(NamedTuple):
         return mean, covariance.reshape(*mean.shape, *shape)
 
     def mixture(self) -> Mixture:
-        """One Gaussian for each state at the near end, with the exact mean and covariance given that state."""
+        """One Gaussian for each state at the near end, with the exact moments given that state."""
         (mean, covariance), near = self.conditional(), self.near
         lattice, axes = near.velocities.shape, np.arange(mean.shape[3])
         fields = [
@@ -203,14 +203,14 @@ def _with_correlation(law: Mixture, covariance: Vector) -> Mixture:
 
 
 class PhaseLink(SmoothLink):
+    course: Course
     step: Phase
     start: Side
     end: Side
-    course: Course
     epsilon: Scalar
 
     @property
-    def kernel(self) -> Projected:  # pyright: ignore[reportIncompatibleVariableOverride]
+    def kernel(self) -> Projected:
         return Projected(self.step, self.start.factor, self.end.factor)
 
     def _from_nearer_end(self, moment: Moment, function: Callable[[_View], Tree]) -> Tree:
@@ -304,7 +304,7 @@ class PhaseLink(SmoothLink):
         widest = jnp.concatenate(
             [width for each in (start, end) if isinstance(each, Grid) for width in each.widths()]
         ).max()
-        message = "This needs grids that resolve the noise, but √(epsilon · duration³ / 12) is under a cell. Use `cost`."
+        message = "This needs cells no wider than √(epsilon · duration³ / 12). Use a finer grid, or `cost`."
         coarse = Fault(
             self.epsilon * self.course.duration**3 / 12 < (0.7 * widest) ** 2, Status.resolution, message
         )

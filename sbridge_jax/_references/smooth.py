@@ -6,7 +6,7 @@ changes no plan, and takes the mean motion out of the potentials and off the lat
 
 import abc
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from jaxtyping import Array, Float
 
 from .._arrays import Scalar, Split, Tree, dot, einsum, reach
 from .._failures import Fault
-from .._kernels.base import Summary, Vector
+from .._kernels.base import Coupling, Summary, Vector
 from .._kernels.steps import Indices
 from .._sites import Sites
 from .._snapshots import Cloud, Grid, Snapshot
@@ -120,6 +120,10 @@ class SmoothLink(Passage):
     course: eqx.AbstractVar[Course]
     has_times: ClassVar[bool] = True
 
+    @property
+    @abc.abstractmethod
+    def kernel(self) -> Coupling: ...
+
     @abc.abstractmethod
     def read(self, moment: Moment, readout: Callable[[Mixture], Tree]) -> Tree:
         """Apply `readout` to the law at this moment, about the course."""
@@ -138,7 +142,7 @@ class SmoothLink(Passage):
         raise ValueError(NO_PHASE_SPACE)
 
     def entropies(self, start: Snapshot, end: Snapshot) -> tuple[Float[Array, " 5"], list[Fault]]:
-        """The KL divergences from free motion forward and backward, ∫μ log μ at both ends, and ∫ρ log ρ at the start."""
+        """KL from free motion forward and backward, ∫μ log μ at both ends, and ∫ρ log ρ at the start."""
         raise ValueError(NO_PHASE_SPACE)
 
     def log_density(self, ends: Ends, moment: Moment, points: Cloud) -> Float[Array, " k"]:
@@ -174,7 +178,7 @@ class Model(eqx.Module):
 class Smooth(Reference):
     """A process with inertia, of which only positions are seen."""
 
-    def checked(self) -> tuple[Self, list[Fault]]:
+    def checked(self) -> tuple["Smooth", list[Fault]]:
         epsilon, fault = checked_epsilon(self.epsilon)
         return eqx.tree_at(lambda reference: reference.epsilon, self, epsilon), [fault]
 

@@ -31,7 +31,7 @@ def slopes(durations: Durations) -> Square:
     return dot(slope_covariance(durations), _gram(sums, 6 / durations**2, differences))
 
 
-def bending(durations: Durations) -> Square:
+def bending(durations: Durations) -> Float[Array, "rows knots"]:
     """A matrix B such that |B x|² is ∫ẍ² along the natural spline through x."""
     (sums, differences), to_slopes, h = (
         _sums_and_differences(durations),

@@ -51,8 +51,8 @@ class ThreePoint(Smooth):
         terms = sum(2 * i * j * k for i, j, k in zip(counts, counts[1:], counts[2:], strict=False))
         if terms > self.max_terms:
             raise TooLarge(
-                f"A sweep would visit {terms:.2g} triples of points, more than max_terms = {self.max_terms:.2g}. "
-                "Subsample the snapshots, use sb.Inertial in 1 or 2 dimensions, or raise the limit."
+                f"A sweep would visit {terms:.2g} triples of points, more than max_terms = "
+                f"{self.max_terms:.2g}. Subsample, use sb.Inertial in 1 or 2 dimensions, or raise the limit."
             )
 
     def model(
@@ -86,21 +86,18 @@ class ThreePointModel(Model):
     mean_action: Scalar
 
     def links(self, factors: tuple[Factors, ...]) -> list[SmoothLink]:
-        return [ThreePointLink(self, factors, index) for index in range(len(factors))]
+        return [ThreePointLink(course, self, factors, k) for k, course in enumerate(self.frame.courses)]
 
 
 class ThreePointLink(SmoothLink):
+    course: Course
     model: ThreePointModel
     factors: tuple[Factors, ...]
     index: int = eqx.field(static=True)
 
     @property
-    def kernel(self) -> Dense:  # pyright: ignore[reportIncompatibleVariableOverride]
+    def kernel(self) -> Dense:
         return Dense(self._log_pairs(self.index).T)
-
-    @property
-    def course(self) -> Course:  # pyright: ignore[reportIncompatibleVariableOverride]
-        return self.model.frame.courses[self.index]
 
     def _log_pairs(self, leg: int) -> Float[Array, "end start"]:
         return self.factors[leg].ahead + self.factors[leg].end

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -79,7 +79,7 @@ class Chain(System):
         centred = [part - dot(mass, part) for mass, part in zip(self.masses, potentials, strict=False)]
         return jnp.concatenate([*centred, *potentials[len(centred) :]])
 
-    def _heated(self, heat: Scalar) -> Self:
+    def _heated(self, heat: Scalar) -> "Chain":
         return eqx.tree_at(lambda chain: chain.steps, self, tuple(step.heated(heat) for step in self.steps))
 
     def prepare(self) -> Prepared:
@@ -114,7 +114,7 @@ class Chain(System):
                     weight=jnp.concatenate(found.weights) + jnp.abs(gradient),
                     returns=None,
                     longest=jnp.abs(step).max(),
-                    potentials=_where_not(occupied, found),
+                    potentials=_exact_where_faint(found),
                     error=errors.max(),
                     noise=noise + eps * (4 * count + self.summary.blur / heat),
                     errors=errors,
@@ -174,11 +174,10 @@ def bounded_ratio(log_ratio: Vector) -> Vector:
     return jnp.exp(log_ratio.clip(np.log(LEAST_RATIO).item(), -np.log(LEAST_RATIO).item()))
 
 
-def _where_not(occupied: tuple[Any, ...], found: Residuals) -> Potentials:
-    """The potentials, made exact where there is no mass, since nothing else depends on them there."""
-    return jax.tree.map(
-        lambda has, old, move: jnp.where(has, old, old + move), occupied, found.potentials, found.projections
-    )
+def _exact_where_faint(found: Residuals) -> Potentials:
+    """The potentials, made exact where there is next to no mass, since nothing else depends on them there."""
+    parts = zip(found.weights, found.potentials, found.projections, found.gradients, strict=True)
+    return tuple(jnp.where(visible(w + jnp.abs(g)), old, old + move) for w, old, move, g in parts)
 
 
 class Path(Chain):

@@ -21,7 +21,10 @@ REFERENCES = {
 }
 CASES = {
     "base": {},
-    "padding": {"points": [[0, 1, 1e15], [-1e6, 1.2, 3], *POINTS[2:]], "masses": [[1, 1, 0], [0, 2, 3], *MASSES[2:]]},
+    "padding": {
+        "points": [[0, 1, 1e15], [-1e6, 1.2, 3], *POINTS[2:]],
+        "masses": [[1, 1, 0], [0, 2, 3], *MASSES[2:]],
+    },
     "map coordinates": {"points": [x + 5e6 for x in POINTS]},
     "large lengths": {"points": [x * 1e4 for x in POINTS], "epsilon": 0.5e8},
     "tiny mass": {"masses": [A * 1e9, [1e-30, 0.4, 0.6], *MASSES[2:]]},
@@ -47,7 +50,8 @@ def test_against_enumeration(dtype, name):
             found = np.asarray(bridge.plan(i), float)
             assert np.abs(found - plan).sum() < 2e-3, case
             np.testing.assert_allclose(found.sum(0), plan.sum(0), 1e-2, err_msg=case)
-            assert np.abs(found.sum(0) - plan.sum(0)).sum() <= bridge.error + 1e-12, case
+            wanted = np.divide(masses[i + 1], np.sum(masses[i + 1]))
+            assert np.abs(found.sum(0) - wanted).sum() <= bridge.error + 1e-12, case
     np.testing.assert_allclose(bridge.push(X, 1), X @ plans[1], 1e-3)
     np.testing.assert_allclose(bridge.pull(X, 1), plans[1] @ X, 1e-3)
 
@@ -64,7 +68,9 @@ def test_the_plain_iteration_and_warm_starts(name):
 def test_three_point_is_inertial_on_three_snapshots():
     rng = np.random.default_rng(0)
     clouds = [sb.Cloud(rng.normal(size=(n, 2)) * 0.4) for n in (4, 3, 5)]
-    exact, three = (sb.solve(clouds, reference(2.0), [0, 1, 1.8]) for reference in (sb.Inertial, sb.ThreePoint))
+    exact, three = (
+        sb.solve(clouds, reference(2.0), [0, 1, 1.8]) for reference in (sb.Inertial, sb.ThreePoint)
+    )
     assert three.cost == pytest.approx(float(exact.cost), 2e-3)
     np.testing.assert_allclose(three.plan(1), exact.plan(1), atol=3e-4)
     np.testing.assert_allclose(three.velocity_moments(0.6)[1], exact.velocity_moments(0.6)[1], atol=2e-3)
@@ -84,7 +90,10 @@ def test_readouts_agree_with_samples(name):
 @pytest.mark.parametrize("reference", [sb.Inertial, sb.ThreePoint])
 def test_single_points_give_the_natural_spline(reference):
     points, times = np.array([0.0, 1.0, -0.5, 2.0]), np.linspace(0, 3.2, 17)
-    bridge, spline = sb.solve([sb.Cloud([x]) for x in points], reference(1e-4), TIMES), CubicSpline(TIMES, points, bc_type="natural")
+    bridge, spline = (
+        sb.solve([sb.Cloud([x]) for x in points], reference(1e-4), TIMES),
+        CubicSpline(TIMES, points, bc_type="natural"),
+    )
     x, v = bridge.sample_states(jax.random.key(0), 1, times, noise=False)
     np.testing.assert_allclose([x.ravel(), v.ravel()], [spline(times), spline(times, 1)], atol=1e-4)
 
@@ -101,13 +110,22 @@ def test_the_factored_kernel_is_the_dense_one(float64):
     link = solve("inertial").legs[1].link
     x, y = (nodes(np.ravel(side.sites.points()), side.velocities.axes[0]) for side in (link.start, link.end))
     gaps, h = y[None] - x[:, None], 1.5
-    dense = np.exp(-(12 * (gaps[..., 0] - h * (x[:, None, 1] + y[None, :, 1]) / 2) ** 2 / h**3 + gaps[..., 1] ** 2 / h))
+    dense = np.exp(
+        -(12 * (gaps[..., 0] - h * (x[:, None, 1] + y[None, :, 1]) / 2) ** 2 / h**3 + gaps[..., 1] ** 2 / h)
+    )
     message = np.asarray(link.start.factor + link.start.carried)
-    found, wanted = np.exp(link.step.carry(jnp.asarray(message), jnp.ones(3))).ravel(), np.exp(message).ravel() @ dense
+    found, wanted = (
+        np.exp(link.step.carry(jnp.asarray(message), jnp.ones(3))).ravel(),
+        np.exp(message).ravel() @ dense,
+    )
     np.testing.assert_allclose(found / found.sum(), wanted / wanted.sum(), 1e-3, atol=1e-8)
 
 
-@pytest.mark.parametrize(("name", "dtype"), [("inertial", "float32"), ("three", "float64"), ("pairwise", "float64")], indirect=["dtype"])
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [("inertial", "float32"), ("three", "float64"), ("pairwise", "float64")],
+    indirect=["dtype"],
+)
 def test_derivatives(dtype, name):
     def loss(vector):
         points, masses = ([vector[k : k + 3] for k in starts] for starts in ((0, 3, 6), (9, 12, 15)))
@@ -117,7 +135,9 @@ def test_derivatives(dtype, name):
     vector = np.concatenate([*POINTS[:3], A, [0, 0.4, 0.6], MASSES[2], [0.5], TIMES[:3]])
     direction = np.random.default_rng(0).uniform(0, 1, len(vector))
     with jax.enable_x64(True):
-        here, one, two = map(float, jax.jit(jax.vmap(loss))(vector + 1e-5 * np.arange(3)[:, None] * direction))
+        here, one, two = map(
+            float, jax.jit(jax.vmap(loss))(vector + 1e-5 * np.arange(3)[:, None] * direction)
+        )
     wanted, tolerance = (4 * one - two - 3 * here) / 2e-5, 1e-2 if dtype == np.float32 else 1e-4
     gradient = jax.jit(jax.grad(loss))
     assert gradient(vector) @ direction == pytest.approx(wanted, tolerance)
@@ -144,7 +164,10 @@ def test_refusals():
         solve("inertial", masses=[A, -B, *MASSES[2:]])
     with pytest.raises(ValueError, match="inertial_resolution"):
         jax.jit(lambda e: sb.solve(clouds, sb.Inertial(e)).cost)(1.0)
-    for snapshots, reference in (clouds, sb.Inertial(1e-9)), ([sb.Cloud(np.ones((2, 3)))] * 3, sb.Inertial(1.0)):
+    for snapshots, reference in (
+        (clouds, sb.Inertial(1e-9)),
+        ([sb.Cloud(np.ones((2, 3)))] * 3, sb.Inertial(1.0)),
+    ):
         with pytest.raises(ValueError, match="ThreePoint"):
             sb.solve(snapshots, reference)
     with pytest.raises(ValueError, match="max_terms"):
