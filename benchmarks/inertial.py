@@ -108,7 +108,7 @@ def main():
     }
     rows = []
     for name, task in tasks.items():
-        result = isolated(task, (), 300)
+        result = isolated(task, (), 100)
         figures = [
             duration(result.warm),
             duration(result.first),

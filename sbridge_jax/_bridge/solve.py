@@ -75,7 +75,7 @@ def inertial_resolution(marginals: Any, epsilon: Any, times: Any = None) -> tupl
     occur. It still serves when they need a fifth more. Past that a solve fails with `Status.resolution`.
 
     >>> sb.inertial_resolution([sb.Cloud([-1.0, 1.0])] * 3, epsilon=1.0)
-    (20, 28)
+    (32, 56)
     """
     return as_problem(marginals, Inertial(epsilon, max_terms=math.inf), times).sized().sizes
 

@@ -1,20 +1,19 @@
 """The kernel exp(-|x - y|²/2): between points, and axis by axis between lattices."""
 
-import functools
 from collections.abc import Callable
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.tree_util import Partial
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from .._arrays import LOG_ZERO, Scalar, dot, headroom, inverse_cdf, log_mass, map_tiles
+from .._arrays import Scalar, dot, inverse_cdf, log_mass, map_tiles
 from .._batching import batch_max
-from .._rules import differentiated_by
 from .._sites import Lattice, Sites
 from .base import LEAST_RATIO, Absorbed, Kernel, Means, Summary, Tilted, Vector, unabsorbed
 from .dense import Dense
+from .logsum import with_mass
 from .passes import gaussian_pass, linearised_pass, quick_pass
 
 # The most entries of a kernel that is held in memory. Larger ones are streamed in tiles.
@@ -128,8 +127,7 @@ class Separable(Kernel):
         return self._stages(potential + log_mass(mass), quick_pass)[-1].ravel()
 
     def log_apply(self, potential: Float[Array, " m"], mass: Float[Array, " m"]) -> Float[Array, " n"]:
-        occupied = self.log_sum(potential + log_mass(mass))
-        return occupied + _from_empty_cells(self, potential, mass, occupied)
+        return with_mass(Partial(Separable.log_sum, self), potential, mass)
 
     def log_sum(self, log_weight: Float[Array, " m"]) -> Float[Array, " n"]:
         return self._stages(log_weight)[-1].ravel()
@@ -185,30 +183,6 @@ class Separable(Kernel):
 
         uniform = jax.random.uniform(key, (len(rows), len(self.x.axes)), log_weight.dtype)
         return map_tiles(draw_tile, (rows, uniform), max(self.y.shape))
-
-
-def _empty_cell_term(kernel: Separable, potential: Vector, mass: Vector, occupied: Vector) -> Vector:
-    """What empty cells add to a log sum: zero, but with the derivative that log(mass) cannot give."""
-    empty = mass == 0
-    log_sum, mean = jax.jvp(
-        kernel.log_sum,
-        (jnp.where(empty, potential, LOG_ZERO),),
-        (jnp.where(empty, mass, 0),),
-    )
-    return jnp.log1p(jnp.exp(jnp.minimum(log_sum - occupied, headroom(mass.dtype))) * mean)
-
-
-def _differentiate_empty_cells(primals: tuple, tangents: tuple) -> tuple[Vector, Vector]:
-    def term(kernel: Separable, potential: Vector, mass: Vector, occupied: Vector) -> Vector:
-        compute = jax.checkpoint(functools.partial(_empty_cell_term, kernel, potential, mass))
-        return lax.cond(batch_max((mass == 0).any()), compute, jnp.zeros_like, occupied)
-
-    return eqx.filter_jvp(term, primals, tangents)
-
-
-@differentiated_by(_differentiate_empty_cells)
-def _from_empty_cells(kernel: Separable, potential: Vector, mass: Vector, occupied: Vector) -> Vector:
-    return jnp.zeros_like(occupied)
 
 
 @jax.custom_jvp

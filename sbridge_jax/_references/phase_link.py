@@ -24,7 +24,8 @@ from .base import Moment
 from .mixture import Mixture
 from .smooth import Course, SmoothLink
 
-_MOST_COMPONENTS = 2**20  # that refining the velocities may make
+_MOST_COMPONENTS = 2**20  # that grouping the far sites and refining the velocities may make
+_MOST_GROUPS = 8
 Rows = Float[Array, "k d"]
 
 
@@ -157,8 +158,22 @@ class _View(NamedTuple):
         return mean, covariance.reshape(*mean.shape, *shape)
 
     def mixture(self) -> Mixture:
-        """One Gaussian for each state at the near end, with the exact moments given that state."""
-        (mean, covariance), near = self.conditional(), self.near
+        """One Gaussian, with the exact moments, for each state at the near end and group of far sites."""
+        near, far = self.near, self.far
+        count = max(1, min(len(far.mass), _MOST_GROUPS, _MOST_COMPONENTS // 16 // near.factor.size))
+        ranks = jnp.argsort(jnp.argsort(far.sites.points()[:, 0]))
+        # Each group keeps a trace of the others, so that none is empty.
+        shares = (jax.nn.one_hot(ranks * count // len(ranks), count, dtype=far.mass.dtype).T + 1e-7) / (
+            1 + count * 1e-7
+        )
+
+        def toward(share: Vector) -> tuple[Array, Array, Message]:
+            view = self._replace(far=far._replace(mass=far.mass * share))
+            return *view.conditional(), near.factor + self.step.backward(far.factor, view.far.mass)
+
+        mean, covariance, log_law = (
+            part.swapaxes(0, 1).reshape(-1, *part.shape[2:]) for part in lax.map(toward, shares)
+        )
         lattice, axes = near.velocities.shape, np.arange(mean.shape[3])
         fields = [
             mean[:, :, 0],
@@ -166,13 +181,13 @@ class _View(NamedTuple):
             mean[:, :, 1],
             covariance[:, :, 0, axes, 1, axes],
         ]
-        table = jnp.concatenate([*fields, covariance[:, :, 0, :1, 0, -1], near.log_law()[..., None]], axis=2)
+        table = jnp.concatenate([*fields, covariance[:, :, 0, :1, 0, -1], log_law[..., None]], axis=2)
         table = table.reshape(len(table), *lattice, -1)
-        finer = min(8, max(1, int((_MOST_COMPONENTS / near.factor.size) ** (1 / len(axes)))))
-        for k, count in enumerate(lattice if finer > 1 else ()):
-            places = jnp.arange(finer * (count - 1) + 1, dtype=table.dtype)[None] / finer
+        finer = min(8, max(1, int((_MOST_COMPONENTS / log_law.size) ** (1 / len(axes)))))
+        for k, nodes in enumerate(lattice if finer > 1 else ()):
+            places = jnp.arange(finer * (nodes - 1) + 1, dtype=table.dtype)[None] / finer
             table = _interpolate(table, _along(places, k + 1, table.ndim), k + 1)
-        table = table.reshape(len(table), -1, table.shape[-1])
+        table = table.reshape(len(near.mass), -1, table.shape[-1])
         mass, log_share = (
             jnp.repeat(near.mass, table.shape[1]),
             jax.nn.log_softmax(table[..., -1], axis=1).ravel(),

@@ -39,7 +39,7 @@ def test_the_table(objective, variances):
 
 @pytest.mark.parametrize("t", [1e-9, 0.05, 0.4, 0.7, 1.1, 1.9, 2.5])
 def test_positions_and_velocities(bridge, t):
-    mean, covariance = law(t)
+    mean, covariance = law(round(t, 6))
     np.testing.assert_allclose(
         [*bridge.velocity_moments(t)[0], *bridge.velocity_moments(t)[1][0]], [mean[1], covariance[1, 1]], 3e-3
     )
@@ -122,7 +122,7 @@ def test_the_two_forms_of_the_action(bridge):
             )
     action = bridge.action
     np.testing.assert_allclose([action.control, action.symmetric], [control, symmetric], 3e-3)
-    assert action.control == pytest.approx(action.symmetric + action.entropy_change, 1e-3)
+    assert action.control == pytest.approx(float(action.symmetric + action.entropy_change), 1e-3)
     start = law(0)[1]
     assert bridge.kl == pytest.approx(
         control / 2 - np.log(2 * np.pi * np.e * np.linalg.det(start) / start[0, 0]) / 2, 3e-3

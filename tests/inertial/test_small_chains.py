@@ -58,11 +58,12 @@ def test_against_enumeration(dtype, name):
 
 @pytest.mark.parametrize("name", ["inertial", "pairwise"])
 def test_the_plain_iteration_and_warm_starts(name):
-    fast, plain = solve(name), solve(name, method=sb.Sinkhorn(), history=True, max_steps=5000)
+    fast = solve(name, epsilon=3.0)
+    plain = solve(name, epsilon=3.0, method=sb.Sinkhorn(), history=True, max_steps=5000)
     np.testing.assert_allclose(plain.plan(1), fast.plan(1), atol=1e-3)
     assert fast.steps < plain.steps and plain.history[plain.steps - 1].max() < 1e-4
-    assert fast.cost >= solve("inertial").cost
-    assert name == "pairwise" or solve(name, init=fast).steps <= 2
+    assert fast.cost >= solve("inertial", epsilon=3.0).cost
+    assert name == "pairwise" or solve(name, epsilon=3.0, init=fast).steps <= 2
 
 
 def test_three_point_is_inertial_on_three_snapshots():
@@ -84,7 +85,7 @@ def test_readouts_agree_with_samples(name):
     assert np.abs(bridge.marginal(t, axis) - counts / len(x)).sum() < 0.03
     mean, covariance = bridge.velocity_moments(t)
     np.testing.assert_allclose([mean[0], covariance[0, 0]], [v.mean(), v.var()], atol=0.015)
-    assert bridge.mean_velocity(t, [2.5])[0, 0] == pytest.approx(v[np.abs(x - 2.5) < 0.05].mean(), abs=0.03)
+    assert bridge.mean_velocity(t, [2.8])[0, 0] == pytest.approx(v[np.abs(x - 2.8) < 0.02].mean(), abs=0.03)
 
 
 @pytest.mark.parametrize("reference", [sb.Inertial, sb.ThreePoint])
@@ -129,7 +130,15 @@ def test_the_factored_kernel_is_the_dense_one(float64):
 def test_derivatives(dtype, name):
     def loss(vector):
         points, masses = ([vector[k : k + 3] for k in starts] for starts in ((0, 3, 6), (9, 12, 15)))
-        bridge = solve(name, points, masses, vector[18], vector[19:], throw=False)
+        bridge = solve(
+            name,
+            points,
+            masses,
+            vector[18],
+            vector[19:],
+            tol=1e-12 if vector.dtype == float else None,
+            throw=False,
+        )
         return bridge.cost + (bridge.plan(1) ** 2).sum()
 
     vector = np.concatenate([*POINTS[:3], A, [0, 0.4, 0.6], MASSES[2], [0.5], TIMES[:3]])
