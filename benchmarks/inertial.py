@@ -101,14 +101,14 @@ def main():
         "`Inertial`, 20 snapshots": functools.partial(fixed, 20),
         **{
             f"`Inertial({e:g})`, 4 snapshots, default options": functools.partial(default, e)
-            for e in (1, 0.1, 0.01, 0.001)
+            for e in (1, 0.1, 0.01, 0.003)
         },
         "`Inertial(1)`, 5 snapshots of 48 × 48, default options": plane,
         "`ThreePoint(10)`, 4 × 500 points in 50 dimensions": clouds,
     }
     rows = []
     for name, task in tasks.items():
-        result = isolated(task, (), 100)
+        result = isolated(task, (), 150)
         figures = [
             duration(result.warm),
             duration(result.first),

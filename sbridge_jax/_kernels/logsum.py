@@ -12,15 +12,14 @@ from jaxtyping import Array
 from .._arrays import LOG_ZERO, headroom, log_mass
 from .._batching import batch_max
 from .._rules import differentiated_by
-from .base import Vector
 
 
-def with_mass(log_sum: Partial, potential: Vector, mass: Vector) -> Array:
+def with_mass(log_sum: Partial, potential: Array, mass: Array) -> Array:
     """`log_sum(potential + log(mass))`, for a `log_sum` that is the log of a linear map of exponentials."""
     return _and_empty_cells(log_sum, potential, mass, log_sum(potential + log_mass(mass)))
 
 
-def _empty_cell_term(log_sum: Partial, potential: Vector, mass: Vector, occupied: Array) -> Array:
+def _empty_cell_term(log_sum: Partial, potential: Array, mass: Array, occupied: Array) -> Array:
     """What empty cells add to a log sum: zero, but with the derivative that log(mass) cannot give."""
     empty = mass == 0
     total, mean = jax.jvp(log_sum, (jnp.where(empty, potential, LOG_ZERO),), (jnp.where(empty, mass, 0),))
@@ -28,7 +27,7 @@ def _empty_cell_term(log_sum: Partial, potential: Vector, mass: Vector, occupied
 
 
 def _differentiate_empty_cells(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    def term(log_sum: Partial, potential: Vector, mass: Vector, occupied: Array) -> Array:
+    def term(log_sum: Partial, potential: Array, mass: Array, occupied: Array) -> Array:
         compute = jax.checkpoint(functools.partial(_empty_cell_term, log_sum, potential, mass))
         return occupied + lax.cond(batch_max((mass == 0).any()), compute, jnp.zeros_like, occupied)
 
@@ -36,5 +35,5 @@ def _differentiate_empty_cells(primals: tuple, tangents: tuple) -> tuple[Array, 
 
 
 @differentiated_by(_differentiate_empty_cells)
-def _and_empty_cells(log_sum: Partial, potential: Vector, mass: Vector, occupied: Array) -> Array:
+def _and_empty_cells(log_sum: Partial, potential: Array, mass: Array, occupied: Array) -> Array:
     return occupied

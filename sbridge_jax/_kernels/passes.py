@@ -23,6 +23,7 @@ from .._batching import batch_max
 
 Lines = Float[Array, "_ lines"]
 Axis = Float[Array, " _"]
+Counts = tuple[int, int]  # of blocks on the output's axis and on the input's
 
 # Block lengths to try in turn. Length 1 is a plain log-sum-exp, which is always exact. Each length is
 # compiled for every use and derivative, so only the loop has many.
@@ -34,15 +35,21 @@ _FEW_TERMS = 2**14  # too few for blocks to repay their compilation
 def gaussian_pass(values: Lines, x: Axis, y: Axis, lengths: tuple[int, ...] = _LENGTHS) -> Lines:
     """log Σ_j exp(values_j - (x_i - y_j)²/2) for each line, with the longest blocks that are exact."""
     longest = max(len(x), len(y))
-    if values.size * len(x) <= _FEW_TERMS:
-        return _blocked_pass(longest, values, x, y)
-    counts = sorted({-(-longest // length) for length in lengths})
+    counts = [longest] if values.size * len(x) <= _FEW_TERMS else sorted({-(-longest // n) for n in lengths})
+    return shifted_pass(values, x, y, None, tuple((count, count) for count in counts))
+
+
+@functools.partial(jax.jit, static_argnames="counts")
+def shifted_pass(values: Lines, x: Axis, y: Axis, shifts: Axis | None, counts: tuple[Counts, ...]) -> Lines:
+    """`gaussian_pass` with y + shift on each line, and the first `counts` that are exact. The last must be."""
+    if len(counts) == 1:
+        return _blocked_pass(counts[0], values, x, y, shifts)
     fixed_x, fixed_y = lax.stop_gradient((x, y))
-    spans = [jnp.abs(_blocks(fixed_x, c)[1]).max() * jnp.abs(_blocks(fixed_y, c)[1]).max() for c in counts]
+    spans = [jnp.abs(_blocks(fixed_x, p)[1]).max() * jnp.abs(_blocks(fixed_y, q)[1]).max() for p, q in counts]
     choice = batch_max(jnp.argmax(jnp.stack(spans) <= headroom(x.dtype)))
     # Without the checkpoint a derivative would reserve the residuals of every branch.
-    branches = [jax.checkpoint(functools.partial(_blocked_pass, count)) for count in counts]
-    return lax.switch(choice, branches, values, x, y)
+    branches = [jax.checkpoint(functools.partial(_blocked_pass, each)) for each in counts]
+    return lax.switch(choice, branches, values, x, y, shifts)
 
 
 @custom_vmap
@@ -103,22 +110,22 @@ def _blocks(axis: Float[Array, " n"], count: int) -> tuple[Float[Array, " p"], F
     return centres, blocks - centres[:, None]
 
 
-def _blocked_pass(
-    count: int, values: Float[Array, "m lines"], x: Float[Array, " n"], y: Float[Array, " m"]
-) -> Float[Array, "n lines"]:
+def _blocked_pass(counts: Counts, values: Lines, x: Axis, y: Axis, shifts: Axis | None) -> Lines:
     lines = values.shape[1]
-    y_centres, w = _blocks(y, count)
+    y_centres, w = _blocks(y, counts[1])
     padded = jnp.pad(values, ((0, w.size - len(y)), (0, 0)), constant_values=LOG_ZERO)
     padded = padded.reshape(*w.shape, lines)
 
     def from_every_block(tile: tuple[Array, Array]) -> Float[Array, "p u lines"]:
         x_centres, u = tile
-        offset = (x_centres[:, None] - y_centres[None])[:, :, None]
-        inputs = padded[None] + ((offset - w[None] / 2) * w[None])[..., None]
+        offset = (x_centres[:, None] - y_centres[None])[:, :, None, None]
+        if shifts is not None:
+            offset -= shifts[None, None, None]
+        inputs = padded[None] + (offset - w[None, :, :, None] / 2) * w[None, :, :, None]
         input_top = lax.stop_gradient(inputs).max(axis=2, keepdims=True)
         matrix = jnp.exp(u[:, None, :, None] * w[None, :, None, :])
         sums = einsum("pquw,pqwl->pqul", matrix, jnp.exp(inputs - input_top))
-        outputs = input_top - ((offset + u[:, None]) ** 2 / 2)[..., None]
+        outputs = input_top - (offset + u[:, None, :, None]) ** 2 / 2
         if len(w) == 1:
             return (outputs + jnp.log(sums))[:, 0]
         output_top = lax.stop_gradient(outputs).max(axis=1)
@@ -126,6 +133,6 @@ def _blocked_pass(
         # XLA's CPU reduction is 30 times slower with an axis of length 1 after the one that it sums.
         return output_top + jnp.log(terms.reshape(*terms.shape[:2], -1).sum(axis=1)).reshape(output_top.shape)
 
-    x_centres, u = _blocks(x, count)
+    x_centres, u = _blocks(x, counts[0])
     width = len(w) * (max(u.shape[1], w.shape[1]) * lines + u.shape[1] * w.shape[1])
     return map_tiles(from_every_block, (x_centres, u), width).reshape(-1, lines)[: len(x)]

@@ -5,21 +5,53 @@ v → v′ with variance εh; and z → x′ with mean z + hv′/2 and variance 
 are held in units of those two spreads, in which hv/2 is √6 v.
 """
 
+import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.tree_util import Partial
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from .._arrays import Scalar, inverse_cdf, log_mass, map_tiles
 from .._sites import Lattice, Sites
 from .base import Vector
 from .gaussian import gaussian, log_gaussian
-from .passes import gaussian_pass
+from .logsum import with_mass
+from .passes import shifted_pass
 from .steps import Indices, Message, Step
 
 SHEAR = math.sqrt(6)
+
+# The middle nodes are at most 1.15 apart and the velocities 0.94, so blocks of these lengths are exact.
+_MIDDLE_BLOCK, _VELOCITY_BLOCK = 11, 13
+_SITE_BLOCKS = 32, 10, 1
+
+
+def _counts(axis: Vector, length: int) -> int:
+    return -(-len(axis) // length)
+
+
+def _turn_along(values: Array, new: Vector, old: Vector) -> Array:
+    counts = _counts(new, _VELOCITY_BLOCK), _counts(old, _VELOCITY_BLOCK)
+    passed = shifted_pass(values.reshape(len(old), -1), new, old, None, (counts,))
+    return passed.reshape(len(new), *values.shape[1:])
+
+
+def _carry_along(
+    lines: Float[Array, "lines _ _"], axes: tuple[Vector, ...], shear: Scalar
+) -> Float[Array, "lines _ _"]:
+    """All three passes, on the position and the velocity of one axis."""
+    (x, y, z, v, w), middle = axes, _counts(axes[2], _MIDDLE_BLOCK)
+    inward = tuple((middle, count) for count in sorted({_counts(x, length) for length in _SITE_BLOCKS}))
+    outward = tuple((count, middle) for count in sorted({_counts(y, length) for length in _SITE_BLOCKS}))
+    values = jnp.moveaxis(lines, 0, 2).reshape(len(x), -1)
+    values = shifted_pass(values, z, x, jnp.repeat(shear * v, len(lines)), inward)
+    values = _turn_along(values.reshape(len(z), len(v), -1).swapaxes(0, 1), w, v).swapaxes(0, 1)
+    values = shifted_pass(values.reshape(len(z), -1), y, z, jnp.repeat(shear * w, len(lines)), outward)
+    return jnp.moveaxis(values.reshape(len(y), len(w), -1), 2, 0)
 
 
 class Phase(Step):
@@ -56,12 +88,26 @@ class Phase(Step):
     def _turn(self, values: Float[Array, "leaving middle"]) -> Float[Array, "arriving middle"]:
         values = values.reshape(*self.leaving.shape, -1)
         for k, (new, old) in enumerate(zip(self.arriving.axes, self.leaving.axes, strict=True)):
-            front = jnp.moveaxis(values, k, 0)
-            passed = gaussian_pass(front.reshape(len(old), -1), new, old)
-            values = jnp.moveaxis(passed.reshape(len(new), *front.shape[1:]), 0, k)
+            values = jnp.moveaxis(_turn_along(jnp.moveaxis(values, k, 0), new, old), 0, k)
         return values.reshape(self.arriving.size, -1)
 
+    def _axis_by_axis(self, message: Message) -> Message:
+        lattices: Any = self.start, self.end, self.middle, self.leaving, self.arriving
+        values, d = message.reshape(*lattices[0].shape, *self.leaving.shape), len(self.middle.axes)
+        for k, axes in enumerate(zip(*(lattice.axes for lattice in lattices), strict=True)):
+            last = jnp.moveaxis(values, (k, d + k), (-2, -1))
+            along = functools.partial(_carry_along, axes=axes, shear=SHEAR * self.direction)
+            # Ten times what a line holds: tiles that stay in the cache are several times faster.
+            width = max(map(len, axes[:2])) * len(axes[2]) * len(axes[3])
+            passed = map_tiles(along, last.reshape(-1, *last.shape[-2:]), width)
+            values = jnp.moveaxis(passed.reshape(*last.shape[:-2], *passed.shape[1:]), (-2, -1), (k, d + k))
+        return values.reshape(self.end.size, -1)
+
     def carry(self, message: Message, mass: Vector) -> Message:
+        if isinstance(self.start, Lattice) and isinstance(self.end, Lattice):
+            masses = jnp.broadcast_to(mass[:, None], message.shape)
+            return with_mass(Partial(Phase._axis_by_axis, self), message, masses)
+
         def gather(shift: Array, values: Vector) -> Vector:
             return gaussian(self.end.map(jnp.subtract, shift), self.middle).log_sum(values)
 
