@@ -1,6 +1,6 @@
 """Held-out snapshots and hidden identities, on real data. Run `python -m benchmarks.trajectories`.
 
-Epsilon is always fitted to an inner training snapshot, never to what is scored.
+For interpolation epsilon is fitted to the middle training snapshot, never to what is scored.
 """
 
 import os
@@ -54,25 +54,21 @@ def interpolation(folder):
 
 
 def hurricanes(folder):
+    """The storms that last five days, in order of date and in groups of 100. Positions are in degrees."""
     days = np.arange(6)
     wide = pd.read_csv(folder / "tracks.csv").pivot_table(
         index="storm", columns="hours", values=["lon", "lat"]
     )
-    complete = wide.swaplevel(axis=1)[24 * days].dropna().sample(100, random_state=0)
-    clouds = [sb.Cloud(complete[24 * day].to_numpy()) for day in days]
-    rows = []
-    for kind in sb.ThreePoint, sb.Brownian:
-        epsilon = float(fitted(kind, clouds, days).epsilon)
-        for label, value in ("fitted", epsilon), ("a hundredth of that", epsilon / 100):
-            bridge = sb.solve(clouds, kind(value), days)
-            rows.append(
-                [
-                    f"`{kind.__name__}`",
-                    f"{value:.2g} ({label})",
-                    f"{np.mean([bridge.plan(i).trace() for i in range(5)]):.2f}",
-                ]
-            )
-    return rows
+    complete, shares = wide.swaplevel(axis=1)[24 * days].dropna(), []
+    for first in range(0, len(complete) - 99, 100):
+        points = [complete[24 * day].to_numpy()[first : first + 100] for day in days]
+        exact = [ot.emd([], [], ot.dist(*points[day : day + 2])).trace() for day in range(5)]
+        references = sb.Brownian(0.1), sb.ThreePoint(0.1)
+        bridges = [sb.solve(list(map(sb.Cloud, points)), each, days, tol=1e-3) for each in references]
+        shares.append([np.mean(exact), *(np.mean([b.plan(i).trace() for i in range(5)]) for b in bridges)])
+    names = [*(f"{100 * k + 1} to {100 * k + 100}" for k in range(len(shares))), "Mean"]
+    rows = zip(names, [*shares, np.mean(shares, axis=0)], strict=True)
+    return [[name, *(f"{x:.3f}" for x in row)] for name, row in rows]
 
 
 def main():
@@ -84,7 +80,8 @@ def main():
     text = table(["Data", "Method", "t = 1", "t = 3", "t = 5", "t = 7", "Mean W₂"], rows)
     print(text, flush=True)
     links = table(
-        ["Hurricanes", "ε", "Mass on the true links"], hurricanes(pathlib.Path(data) / "hurricanes_atlantic")
+        ["Storms", "Exact transport", "`Brownian(0.1)`", "`ThreePoint(0.1)`"],
+        hurricanes(pathlib.Path(data) / "hurricanes_atlantic"),
     )
     print(links)
     publish("trajectories", f"{text}\n\n{links}")

@@ -3,20 +3,24 @@
 from . import datasets
 from ._bridge.bridge import Bridge
 from ._bridge.inertial import InertialBridge
-from ._bridge.solve import inertial_resolution, solve
+from ._bridge.solve import resolution, solve
 from ._failures import BridgeError, Status
 from ._learn.divergence import divergence
 from ._learn.evidence import Flows, Holdout, NoDrift
 from ._learn.fit import Fit, fit
+from ._references.birth_death import BirthDeath
 from ._references.brownian import Brownian
 from ._references.gibbs import Gibbs
 from ._references.inertial import Inertial
+from ._references.jump import Jump, great_circle
+from ._references.linear import OrnsteinUhlenbeck
 from ._references.three_point import ThreePoint
-from ._snapshots import Cloud, Grid
+from ._snapshots import Cloud, Grid, Soft
 from ._solver.methods import LBFGS, Sinkhorn
 
 __all__ = [
     "LBFGS",
+    "BirthDeath",
     "Bridge",
     "BridgeError",
     "Brownian",
@@ -28,13 +32,17 @@ __all__ = [
     "Holdout",
     "Inertial",
     "InertialBridge",
+    "Jump",
     "NoDrift",
+    "OrnsteinUhlenbeck",
     "Sinkhorn",
+    "Soft",
     "Status",
     "ThreePoint",
     "datasets",
     "divergence",
     "fit",
-    "inertial_resolution",
+    "great_circle",
+    "resolution",
     "solve",
 ]

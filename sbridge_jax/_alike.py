@@ -45,17 +45,26 @@ def map_alike(function: Callable[[Any], Tree], items: Sequence[Any]) -> list[Tre
     return [results[index] for index in range(len(items))]
 
 
+def selector(items: Sequence[Any]) -> Callable[[Callable[[Any], Any], Int[Array, ""]], Any]:
+    """`apply_to_one`, prepared for many uses."""
+    groups = _groups(items)
+    stacks = [items[indices[0]] if len(indices) == 1 else _stack(items, indices) for indices in groups]
+    group_of = jnp.array([[item in indices for indices in groups].index(True) for item in range(len(items))])
+
+    def apply(function: Callable[[Any], Tree], index: Int[Array, ""]) -> Tree:
+        def branch(indices: list[int], stack: Any) -> Callable[[], Tree]:
+            if len(indices) == 1:
+                return lambda: function(stack)
+            return lambda: function(_unstack(stack, jnp.argmax(jnp.array(indices) == index)))
+
+        return lax.switch(group_of[index], list(map(branch, groups, stacks)))
+
+    return apply
+
+
 def apply_to_one(function: Callable[[Any], Tree], items: Sequence[Any], index: Int[Array, ""]) -> Tree:
     """`function(items[index])` for a traced index."""
-    groups = _groups(items)
-
-    def branch(indices: list[int]) -> Callable[[], Tree]:
-        if len(indices) == 1:
-            return lambda: function(items[indices[0]])
-        return lambda: function(_unstack(_stack(items, indices), jnp.argmax(jnp.array(indices) == index)))
-
-    group_of = jnp.array([[item in indices for indices in groups].index(True) for item in range(len(items))])
-    return lax.switch(group_of[index], [branch(indices) for indices in groups])
+    return selector(items)(function, index)
 
 
 def scan_alike(function: Callable[[Tree, Any], Tree], first: Tree, items: Sequence[Any]) -> list[Tree]:

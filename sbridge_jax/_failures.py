@@ -95,6 +95,9 @@ class Verdict(eqx.Module):
             index = jnp.where(index > 0, index, verdict.index)
         return Verdict(index, verdicts[0].outcomes)
 
+    def faults(self) -> list[Fault]:
+        return [Fault(self.index == k, *outcome) for k, outcome in enumerate(self.outcomes) if k]
+
     @property
     def failed(self) -> Flag:
         return self.index > 0

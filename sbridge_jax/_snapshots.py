@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from ._arrays import Flag, Split, as_float, reduce_together, repair, split
+from ._arrays import Flag, Scalar, Split, as_float, as_parameter, reduce_together, repair, split
 from ._failures import Fault, Status
 from ._sites import Lattice, Scatter, Sites, cell_edges, cell_indices
 
@@ -217,6 +217,34 @@ class States(Snapshot):
 
     def checked_positions(self, name: str) -> tuple["States", list[Fault]]:
         return self, []
+
+
+class Soft(eqx.Module):
+    """A snapshot that the bridge may miss, at a cost of `penalty` · KL(marginal | mass).
+
+    This is unbalanced transport, and suits noisy snapshots and outliers. With any soft snapshot totals
+    matter: no mass is divided by its total, and plans are in the units of the masses. Under `Brownian` the
+    same plan needs `reg = 2εh` and `reg_m = 2h · penalty` in POT.
+
+    Args:
+        snapshot: a `Grid`, a `Cloud` or a bare vector.
+        penalty: in the units of `cost`. Mass is given up where moving it would cost several times this.
+            `inf` matches the snapshot exactly.
+
+    >>> noisy = sb.Soft(sb.Cloud([0.1, 0.9, 50.0]), penalty=1.0)
+    >>> bridge = sb.solve([sb.Cloud([0.0, 1.0]), noisy], sb.Brownian(0.1))
+    >>> np.asarray(bridge.plan().sum(axis=0), float).round(2).tolist()
+    [1.0, 1.0, 0.0]
+    """
+
+    snapshot: Snapshot
+    penalty: Scalar
+
+    def __init__(self, snapshot: Any, penalty: Any) -> None:
+        self.snapshot, self.penalty = (
+            as_snapshot(snapshot, "Soft's snapshot"),
+            as_parameter(penalty, "penalty"),
+        )
 
 
 def as_snapshot(value: Any, name: str) -> Snapshot:

@@ -1,7 +1,7 @@
 """The result of a solve."""
 
 import operator
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -15,9 +15,23 @@ from .._failures import Status, Verdict, blank_if
 from .._references.base import NO_TIMES, Leg
 from .._snapshots import Cloud, Grid, Snapshot
 from . import readouts
+from .paths import sample
 from .times import locate
 
 MAX_PLAN = 2**29
+
+# For a system that was solved, its potentials and what they are inversely proportional to.
+Start = tuple[tuple[Array, ...], Scalar]
+
+
+class Census(NamedTuple):
+    """What an open population adds. The legs hold the law of those who make each journey."""
+
+    totals: Float[Array, " legs"]  # how many do
+    starts: list[Start]
+    deaths: list[Array] | None = None
+    births: list[Array] | None = None
+    cross_entropy: Scalar | None = None
 
 
 class Bridge(eqx.Module):
@@ -31,7 +45,7 @@ class Bridge(eqx.Module):
         cost: the expected action, plus ε · KL(law of the observed positions | product of the snapshots).
         history: with `history=True`, each snapshot's error just before each step matched it. Its shape
             is `(max_steps, snapshots)`, and it is NaN past `steps`.
-        snapshots: the snapshots that were solved for.
+        snapshots: the snapshots that were solved for. In an open population, the shares of the plans.
 
     >>> start, end = sb.Cloud([0.0, 1.0, 2.0]), sb.Cloud([0.5, 1.2, 3.0], mass=[2, 3, 5])
     >>> bridge = sb.solve([start, end], sb.Brownian(0.5))
@@ -46,6 +60,7 @@ class Bridge(eqx.Module):
     history: Float[Array, "steps snapshots"] = eqx.field(repr=False)
     snapshots: tuple[Snapshot, ...] = eqx.field(repr=False)
     legs: tuple[Leg, ...] = eqx.field(repr=False)
+    census: Census | None = eqx.field(repr=False)
     clock: Split = eqx.field(repr=False)
     throw: bool = eqx.field(static=True, repr=False)
 
@@ -65,18 +80,44 @@ class Bridge(eqx.Module):
 
         It needs cell volumes, which a `Cloud` lacks, and for `Brownian` cells no wider than about √(εh).
         """
-        return self._settle(*readouts.kl(self._single()))
+        return self._settle(*readouts.kl(self._closed("kl")))
 
     def plan(self, i: int = 0, *, max_entries: int = MAX_PLAN) -> Float[Array, "n m"]:
         """The joint probabilities of snapshots `i` and `i + 1`. Grids are flattened row by row.
 
+        In an open population it holds masses instead, as `push` and `pull` do.
         A plan of more than `max_entries` entries is refused. `push` and `pull` never need it.
         """
-        return self._vouch(readouts.plan(self._leg_within(i, max_entries)))
+        return self._counted(readouts.plan(self._leg_within(i, max_entries)), i)
 
     def log_plan(self, i: int = 0, *, max_entries: int = MAX_PLAN) -> Float[Array, "n m"]:
         """The logarithm of `plan(i)`, also where that underflows. Impossible moves give -inf."""
-        return self._vouch(readouts.log_plan(self._leg_within(i, max_entries)))
+        return self._vouch(readouts.log_plan(self._leg_within(i, max_entries))) + self._log_total(i)
+
+    def deaths(self, i: int = 0) -> Float[Array, "..."]:
+        """Under `BirthDeath`, the mass at each site of snapshot `i` that is gone by the next."""
+        return self._turnover("deaths", i)
+
+    def births(self, i: int = 0) -> Float[Array, "..."]:
+        """Under `BirthDeath`, the mass at each site of snapshot `i + 1` that is new since the last."""
+        return self._turnover("births", i)
+
+    def _turnover(self, name: str, i: int) -> Array:
+        self._leg(i)
+        if (masses := getattr(self.census, name, None)) is None:
+            raise ValueError(f"Only a bridge under sb.BirthDeath has {name}.")
+        return self._vouch(masses[i])
+
+    def _counted(self, shares: Array, i: int) -> Array:
+        return self._vouch(shares if self.census is None else shares * self.census.totals[i])
+
+    def _log_total(self, i: int) -> Scalar | int:
+        return 0 if self.census is None else jnp.log(self.census.totals[i])
+
+    def _closed(self, name: str) -> Any:
+        if self.census is not None:
+            raise ValueError(f"{name} needs a closed population: no Soft snapshot, births or deaths.")
+        return self._single()
 
     def _leg_within(self, i: int, max_entries: int) -> Leg:
         leg = self._leg(i)
@@ -97,7 +138,7 @@ class Bridge(eqx.Module):
         """
         leg, start, end = self._leg(i), self.snapshots[:-1][i], self.snapshots[1:][i]
         weights, extra = self._weights(w, start)
-        return self._vouch(readouts.push(leg, weights)).reshape(*end.mass.shape, *extra)
+        return self._counted(readouts.push(leg, weights), i).reshape(*end.mass.shape, *extra)
 
     def pull(self, w: Any, i: int = 0) -> Float[Array, "..."]:
         """`plan(i) @ w`, without forming the plan. Divided by the mass, it is the mean of `w` on arrival.
@@ -107,7 +148,7 @@ class Bridge(eqx.Module):
         """
         leg, start, end = self._leg(i), self.snapshots[:-1][i], self.snapshots[1:][i]
         weights, extra = self._weights(w, end)
-        return self._vouch(readouts.pull(leg, weights)).reshape(*start.mass.shape, *extra)
+        return self._counted(readouts.pull(leg, weights), i).reshape(*start.mass.shape, *extra)
 
     def log_factors(self, i: int = 0) -> tuple[Float[Array, "..."], Float[Array, "..."]]:
         """The logs of the Schrödinger factors φ̂ on snapshot `i` and φ on the next: plan = φ̂(x) K(x, y) φ(y).
@@ -116,6 +157,7 @@ class Bridge(eqx.Module):
         between the factors; it is fixed so that log(φ / mass) has mean zero. Empty places give -inf.
         """
         forward, backward = self._vouch(readouts.log_factors(self._leg(i)))
+        forward += self._log_total(i)
         return forward.reshape(self.snapshots[:-1][i].mass.shape), backward.reshape(
             self.snapshots[1:][i].mass.shape
         )
@@ -171,7 +213,9 @@ class Bridge(eqx.Module):
         Derivatives follow each path with its ends' indices held fixed. They leave out how the plan
         itself changes, so take the gradient of an expectation through `push`, `pull` or `marginal`.
         """
-        return self._settle(*readouts.sample(self._single(), key, *self._draws(num, times)))
+        if self.census and self.census.deaths and len(self.legs) > 1:
+            raise ValueError("Under BirthDeath each pair of snapshots has its own survivors. Solve one pair.")
+        return self._settle(*sample(self._single(), key, *self._draws(num, times)))
 
     def _draws(self, num: Any, times: Any) -> tuple[int, Split]:
         if operator.index(num) < 1:
@@ -181,12 +225,15 @@ class Bridge(eqx.Module):
             raise ValueError(f"times must be a vector, but has shape {moments.rounded.shape}.")
         return operator.index(num), moments
 
-    def _starts(self) -> list[tuple[tuple[Array, ...], Scalar]]:
-        """For each system that was solved, its potentials and what they are inversely proportional to."""
+    def _starts(self) -> list[Start]:
+        if self.census:
+            return self.census.starts
         return [((leg.ends.f, leg.ends.g), leg.link.temperature) for leg in self.legs]
 
     def _cross_entropy(self) -> Scalar:
-        return self._settle(*readouts.cross_entropy(self._single()))
+        if self.census and self.census.cross_entropy is not None:
+            return self._vouch(self.census.cross_entropy)
+        return self._settle(*readouts.cross_entropy(self._closed("NoDrift")))
 
     def _single(self) -> Any:
         if self.status.ndim:
@@ -211,6 +258,8 @@ class Bridge(eqx.Module):
     def _in_space(self, place: Tree, dimension: int, name: str) -> Tree:
         if not self.legs[0].link.has_times:
             raise ValueError(NO_TIMES)
+        if self.legs[0].link.on_states:
+            raise ValueError("A jump process is always in one of its states. Use marginal(t), with no grid.")
         if dimension != self.snapshots[0].dimension:
             raise ValueError(
                 f"{name} has dimension {dimension}, but the snapshots have {self.snapshots[0].dimension}."

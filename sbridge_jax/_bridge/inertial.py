@@ -15,7 +15,7 @@ from .._references import splines
 from .._references.smooth import Model
 from .._snapshots import Cloud
 from .._solver.chain import Factors
-from .bridge import Bridge
+from .bridge import Bridge, Start
 from .readouts import inside, point_faults
 from .times import locate, outside_fault
 
@@ -71,12 +71,12 @@ class InertialBridge(Bridge):
     @property
     def action(self) -> Action:
         """The control's energy, and its time-symmetric form. It needs cells no wider than √(εh³/12)."""
-        return self._settle(*_action(self._single()))[0]
+        return self._settle(*_action(self._closed("action")))[0]
 
     @property
     def kl(self) -> Scalar:
         """KL(bridge | reference started from the first snapshot, with a flat law for the velocity)."""
-        return self._settle(*_action(self._single()))[1]
+        return self._settle(*_action(self._closed("kl")))[1]
 
     def sample(self, key: PRNGKeyArray, num: Any, times: Any = None) -> Paths:
         """The positions of `sample_states`."""
@@ -101,8 +101,8 @@ class InertialBridge(Bridge):
     def _cross_entropy(self) -> Scalar:
         raise ValueError("NoDrift needs a Markov reference. For an inertial one use Holdout or Flows.")
 
-    def _starts(self) -> list[tuple[tuple[Array, ...], Scalar]]:
-        return [(self.potentials, self.model.frame.epsilon)]
+    def _starts(self) -> list[Start]:
+        return self.census.starts if self.census else [(self.potentials, self.model.frame.epsilon)]
 
     def _states(self, points: Any, velocities: Any) -> tuple[Cloud, Rows]:
         cloud, speeds = self._points(points), Cloud(velocities).points.astype(self.cost.dtype)
@@ -117,12 +117,10 @@ class InertialBridge(Bridge):
 def _velocity_moments(bridge: InertialBridge, t: Split) -> tuple[tuple[Array, Array], Verdict]:
     place = locate(bridge.clock, t)
     links = [leg.link for leg in bridge.legs]
-    value = apply_to_one(
-        lambda link: (link.course.at(place.moment)[1], link.velocity_covariance(place.moment)),
-        links,
-        place.leg,
+    course, (mean, square) = apply_to_one(
+        lambda link: (link.course.at(place.moment)[1], link.velocity_sums(place.moment)), links, place.leg
     )
-    return value, Verdict.of([outside_fault(place)])
+    return (course + mean, square - jnp.outer(mean, mean)), Verdict.of([outside_fault(place)])
 
 
 @jax.jit

@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from .._arrays import Split
-from .._failures import Fault
+from .._arrays import Scalar, Split, repair
+from .._failures import Fault, Status
 from .._kernels.base import Vector
-from .._references.base import Markov, Reference
-from .._snapshots import Snapshot, as_snapshot
+from .._references.base import Reference, Terms
+from .._snapshots import Snapshot, Soft, as_snapshot
 from .times import as_times, checked_times, durations
 
 
@@ -21,17 +21,23 @@ class Problem(NamedTuple):
     reference: Reference
     times: Split
     names: tuple[str, ...]  # of the snapshots, for messages
-    sizes: Any = None  # see `Reference.sizes`
+    sizes: Any = None  # see `Reference.choose_sizes`
+    penalties: tuple[Scalar | None, ...] = ()  # none, or if any snapshot is soft one for each
 
     @property
     def dtype(self) -> Any:
         return self.times.rounded.dtype
 
     def sized(self, spare: Any = None) -> "Problem":
-        if isinstance(self.reference, Markov):
+        if not self.reference.has_sizes:
             return self
         snapshots, reference, steps = _valid_parts(self)
-        return self._replace(sizes=reference.sizes(snapshots, steps, spare))
+        return self._replace(sizes=reference.choose_sizes(snapshots, steps, spare))
+
+    def legs(self, closed: bool) -> list[tuple[Snapshot, Snapshot, Scalar, Terms]]:
+        """The arguments of `Markov.connect`."""
+        terms = [Terms(sizes, closed) for sizes in self.sizes or [None] * len(self.snapshots)]
+        return list(zip(self.snapshots, self.snapshots[1:], durations(self.times), terms, strict=False))
 
     def checked(self) -> tuple["Problem", list[Fault]]:
         """The problem with placeholders for whatever is invalid, and its faults."""
@@ -43,7 +49,14 @@ class Problem(NamedTuple):
             checked_times(self.times),
         )
         faults = [*(fault for faults in found for fault in faults), *reference_faults, time_fault]
-        return self._replace(snapshots=snapshots, reference=reference, times=times), faults
+        message = "Soft's penalty must be positive."
+        faults += [
+            Fault(~(each > 0), Status.invalid_option, message) for each in jax.tree.leaves(self.penalties)
+        ]
+        penalties = jax.tree.map(lambda each: repair(each, each > 0, jnp.ones_like(each)), self.penalties)
+        return self._replace(
+            snapshots=snapshots, reference=reference, times=times, penalties=penalties
+        ), faults
 
 
 @eqx.filter_jit
@@ -58,11 +71,15 @@ def as_problem(marginals: Any, reference: Any, times: Any, names: Sequence[str] 
         raise TypeError(
             f"reference must be a process such as sb.Brownian(epsilon), not {type(reference).__name__}."
         )
-    if isinstance(marginals, Snapshot) or len(marginals) < 2:
+    if isinstance(marginals, Snapshot | Soft) or len(marginals) < 2:
         raise ValueError("marginals must be a sequence of at least two snapshots.")
     names = tuple(names or (f"marginals[{index}]" for index in range(len(marginals))))
-    snapshots = tuple(map(as_snapshot, marginals, names))
-    leaves, structure = jax.tree.flatten((snapshots, reference))
+    parts = [(each.snapshot, each.penalty) if isinstance(each, Soft) else (each, None) for each in marginals]
+    snapshots, penalties = zip(*parts, strict=True)
+    snapshots = tuple(map(as_snapshot, snapshots, names))
+    leaves, structure = jax.tree.flatten(
+        (snapshots, reference, penalties if jax.tree.leaves(penalties) else ())
+    )
     dtype = jnp.promote_types(jnp.result_type(*filter(eqx.is_inexact_array, leaves)), jnp.float32)
 
     def cast(leaf: Any) -> Any:
@@ -70,5 +87,5 @@ def as_problem(marginals: Any, reference: Any, times: Any, names: Sequence[str] 
         differs = eqx.is_inexact_array(leaf) and (leaf.dtype != dtype or getattr(leaf, "weak_type", False))
         return lax.convert_element_type(leaf, dtype) if differs else leaf
 
-    snapshots, reference = jax.tree.unflatten(structure, map(cast, leaves))
-    return Problem(snapshots, reference, as_times(times, len(snapshots), dtype), names)
+    snapshots, reference, penalties = jax.tree.unflatten(structure, map(cast, leaves))
+    return Problem(snapshots, reference, as_times(times, len(snapshots), dtype), names, None, penalties)

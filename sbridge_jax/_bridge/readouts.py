@@ -5,11 +5,10 @@ from typing import TYPE_CHECKING, Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax import lax
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float
 
 from .._alike import apply_to_one
-from .._arrays import Scalar, Split, choose, dot, draw_many, log_mass
+from .._arrays import Scalar, Split, choose, dot, log_mass
 from .._failures import Fault, Status, Verdict
 from .._kernels.base import Vector
 from .._kernels.dense import plan_matrix
@@ -72,7 +71,7 @@ def cross_entropy(bridge: Bridge) -> tuple[Scalar, Verdict]:
 
 @jax.jit
 def kl(bridge: Bridge) -> tuple[Scalar, Verdict]:
-    log_volumes = [end.log_volumes() for end in bridge.snapshots[1:]]
+    log_volumes = [bridge.legs[0].link.log_volumes(end) for end in bridge.snapshots[1:]]
     total, verdict = cross_entropy(bridge)
     for (_, (*_, b)), log_volume in zip(bridge.legs, log_volumes, strict=True):
         total += dot(b, jnp.where(b > 0, log_mass(b) - log_volume, 0))
@@ -153,6 +152,11 @@ def marginal_in_place(bridge: Bridge, t: Split) -> tuple[Float[Array, "..."], Ve
     place, first = locate(bridge.clock, t), bridge.snapshots[0]
     masses = jnp.stack([bridge.legs[0].ends.a, *(leg.ends.b for leg in bridge.legs)])
     observed = masses[place.nearest].reshape(first.mass.shape)
+    if bridge.legs[0].link.on_states:
+        moment = inside(place, place.at_snapshot)
+        between = apply_to_one(lambda leg: leg.link.occupation(leg.ends, moment), bridge.legs, place.leg)
+        value = jnp.where(place.at_snapshot, observed, between.reshape(observed.shape))
+        return value, Verdict.of([outside_fault(place)])
     grids = [snapshot for snapshot in bridge.snapshots if isinstance(snapshot, Grid)]
     if not bridge.legs[0].link.has_times or len(grids) < len(bridge.snapshots):
         message = NO_GRID if bridge.legs[0].link.has_times else NO_TIMES
@@ -163,37 +167,3 @@ def marginal_in_place(bridge: Bridge, t: Split) -> tuple[Float[Array, "..."], Ve
     shared = jnp.stack([grids[0].matches(other) for other in grids[1:]]).all()
     verdict = verdict.then([Fault(~shared & ~place.at_snapshot, Status.invalid_points, NO_GRID)])
     return jnp.where(place.at_snapshot, observed, between), verdict
-
-
-@eqx.filter_jit
-def sample(bridge: Bridge, key: PRNGKeyArray, num: int, times: Split) -> tuple[Array, Verdict]:
-    keys = jax.random.split(key, len(bridge.legs) + 2)
-    legs = lax.stop_gradient(bridge.legs)
-    first = log_mass(legs[0].ends.a)
-    indices = [draw_many(keys[0], first, num)]
-    for key, (link, ends) in zip(keys[2:], legs, strict=True):
-        indices.append(link.kernel.draw(key, indices[-1], ends.g + log_mass(ends.b)))
-
-    place = jax.vmap(locate, (None, 0))(bridge.clock, times)
-    faults = [outside_fault(place, "times")]
-    link = bridge.legs[0].link
-    if not link.has_times:
-        faults.append(Fault(~place.at_snapshot.all(), Status.invalid_times, NO_TIMES))
-    if not all(snapshot.dimension for snapshot in bridge.snapshots):
-        return jnp.stack(indices, axis=1)[:, place.nearest], Verdict.of(faults)
-    knots = jnp.stack(
-        [each.sites().points()[at] for each, at in zip(bridge.snapshots, indices, strict=True)], axis=1
-    )
-    if not link.has_times:
-        return knots[:, place.nearest], Verdict.of(faults)
-
-    def interpolate(values: Array) -> Array:
-        passed, remaining = (part[None, :, None] for part in place.moment)
-        return remaining * values[:, place.leg] + passed * values[:, place.leg + 1]
-
-    # A free path, less the line through its own ends, is a path pinned to zero at both.
-    elapsed = bridge.clock.minus(bridge.clock.at(0))
-    shape = num, knots.shape[2]
-    at_knots, at_times = link.excursions(keys[1], shape, elapsed, interpolate(elapsed[None, :, None]).ravel())
-    noise = jnp.where(place.at_snapshot[None, :, None], 0, at_times - interpolate(at_knots))
-    return interpolate(knots) + noise, Verdict.of(faults)

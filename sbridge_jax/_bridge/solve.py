@@ -1,19 +1,18 @@
 """The entry point."""
 
-import math
 from typing import Any
 
 import equinox as eqx
 
 from .._failures import Verdict
-from .._references.base import Markov
-from .._references.inertial import Inertial
+from .._references.birth_death import BirthDeath
+from .._references.smooth import Smooth
 from .._solver.loop import Settings
 from .._solver.methods import Method
 from .._solver.options import MAX_STEPS, make_settings, option_faults
-from .bridge import Bridge
-from .inertial import InertialBridge
-from .join import Run, Start, join_chain, join_pairs
+from .bridge import Bridge, Start
+from .join import Run, join_chain, join_pairs
+from .open import join_soft_chain, join_soft_pairs, join_turnover
 from .problem import Problem, as_problem
 
 
@@ -35,7 +34,8 @@ def solve(
     Works under `jax.jit`, `jax.vmap` and every mode of differentiation.
 
     Args:
-        marginals: two or more snapshots: each a `Grid`, a `Cloud` or a bare vector of masses.
+        marginals: two or more snapshots: each a `Grid`, a `Cloud` or a bare vector of masses, which
+            `Soft` may wrap.
         reference: the process to stay close to, such as `Brownian(epsilon)`.
         times: the snapshots' times, increasing. By default they are evenly spaced over [0, 1].
         method: how to iterate. It changes the speed, never the answer.
@@ -68,16 +68,16 @@ def _outputs(bridge: Bridge) -> list[Any]:
     return [bridge.status, bridge.error, bridge.steps, bridge.cost, bridge.history]
 
 
-def inertial_resolution(marginals: Any, epsilon: Any, times: Any = None) -> tuple[int, int]:
-    """The `resolution` that `Inertial` would choose: its velocities and middle nodes on each axis.
+def resolution(marginals: Any, reference: Any, times: Any = None) -> Any:
+    """The `resolution` that `Inertial`, or `Brownian` under a potential, would choose for this problem.
 
-    Compute it outside `jit`, `vmap` or `grad`, for the smallest epsilon and the widest snapshots that will
-    occur. It still serves when they need a fifth more. Past that a solve fails with `Status.resolution`.
+    Compute it outside `jit`, `vmap` or `grad`, from values like those that will occur. It serves while they
+    stay within about a fifth of these. Where it does not, a solve fails with `Status.resolution`.
 
-    >>> sb.inertial_resolution([sb.Cloud([-1.0, 1.0])] * 3, epsilon=1.0)
+    >>> sb.resolution([sb.Cloud([-1.0, 1.0])] * 3, sb.Inertial(1.0))  # velocities and middle nodes
     (32, 56)
     """
-    return as_problem(marginals, Inertial(epsilon, max_terms=math.inf), times).sized().sizes
+    return as_problem(marginals, reference, times).sized().sizes
 
 
 def starts_from(init: Bridge | None, problem: Problem) -> list[Start] | None:
@@ -86,9 +86,13 @@ def starts_from(init: Bridge | None, problem: Problem) -> list[Start] | None:
     shapes, expected = ([each.mass.shape for each in group.snapshots] for group in (init, problem))
     if shapes != expected:
         raise ValueError(f"init joins snapshots of shapes {shapes}, but marginals have shapes {expected}.")
-    if isinstance(init, InertialBridge) == isinstance(problem.reference, Markov):
-        raise ValueError("init must come from the same kind of reference: both inertial, or neither.")
-    return init._starts()
+    if len(starts := init._starts()) != (1 if _one_chain(problem) else len(shapes) - 1):
+        raise ValueError("init must come from the same kind of problem: inertial or soft, or neither.")
+    return starts
+
+
+def _one_chain(problem: Problem) -> bool:
+    return isinstance(problem.reference, Smooth) or bool(problem.penalties)
 
 
 @eqx.filter_jit
@@ -98,6 +102,14 @@ def solve_problem(
     """The bridge, and the verdict that the caller must enforce. `mirror` is for equal snapshots."""
     problem, faults = problem.checked()
     run = Run(settings, [*faults, *option_faults(settings)], throw)
-    if isinstance(problem.reference, Markov):
-        return join_pairs(problem, run, starts, mirror)
-    return join_chain(problem, run, starts)
+    if isinstance(problem.reference, BirthDeath):
+        if problem.penalties:
+            raise ValueError("BirthDeath already lets mass come and go, so its snapshots cannot be Soft.")
+        return join_turnover(problem, run, starts)
+    if isinstance(problem.reference, Smooth):
+        return (join_soft_chain if problem.penalties else join_chain)(problem, run, starts)
+    return (
+        join_soft_pairs(problem, run, starts)
+        if problem.penalties
+        else join_pairs(problem, run, starts, mirror)
+    )

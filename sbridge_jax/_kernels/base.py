@@ -8,7 +8,8 @@ from typing import NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from .._arrays import Flag, Scalar, headroom
 
@@ -120,6 +121,25 @@ class Kernel(Coupling):
         self, key: PRNGKeyArray, rows: Int[Array, " num"], log_weight: Float[Array, " m"]
     ) -> Int[Array, " num"]:
         """For each row i, draw a column with probability proportional to K_ij exp(log_weight_j)."""
+
+    @abc.abstractmethod
+    def transpose(self) -> "Kernel": ...
+
+    def reaches(self, mass: Float[Array, " m"]) -> Bool[Array, " n"]:
+        """The rows that have an allowed move to some column with mass."""
+        kernel, mass = lax.stop_gradient((self, mass))
+        zeros = jnp.zeros_like(mass)
+        # The sum of any other row stands at a constant.
+        return jax.jvp(lambda potential: kernel.log_apply(potential, mass), (zeros,), (zeros + 1,))[1] > 0.5
+
+    @property
+    def closed(self) -> bool:
+        """Whether all mass moves, so that a constant can pass between the potentials."""
+        return True
+
+    def arrivals(self, g: Vector, b: Vector) -> Scalar:
+        """The mass in the columns that came from no row."""
+        return jnp.zeros_like(b[0])
 
     def held(self) -> "Kernel":
         """The form to use for several applies in a row."""

@@ -41,7 +41,7 @@ def gaussian_pass(values: Lines, x: Axis, y: Axis, lengths: tuple[int, ...] = _L
 
 @functools.partial(jax.jit, static_argnames="counts")
 def shifted_pass(values: Lines, x: Axis, y: Axis, shifts: Axis | None, counts: tuple[Counts, ...]) -> Lines:
-    """`gaussian_pass` with y + shift on each line, and the first `counts` that are exact. The last must be."""
+    """`gaussian_pass` with y + shift on each line, by the first exact `counts`. The last must be."""
     if len(counts) == 1:
         return _blocked_pass(counts[0], values, x, y, shifts)
     fixed_x, fixed_y = lax.stop_gradient((x, y))

@@ -6,8 +6,8 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from .._arrays import Scalar
-from .base import Vector
+from .._arrays import Scalar, log_mass
+from .base import Kernel, Vector
 from .dense import Dense
 
 # The log of a function of the state: a site, and a hidden index. It leaves out the site's own mass.
@@ -43,6 +43,33 @@ class Step(eqx.Module):
         self, key: PRNGKeyArray, state: tuple[Indices, Indices], message: Message, mass: Vector
     ) -> tuple[Indices, Indices]:
         """For each state at the start, one at the end, weighted as `backward` weights them."""
+
+
+class Observed(Step):
+    """A kernel with nothing hidden."""
+
+    kernel: Kernel
+
+    @property
+    def hidden_size(self) -> int:
+        return 1
+
+    def hidden_weights(self, mass: Vector) -> Vector:
+        return jnp.ones_like(mass[:1])
+
+    def forward(self, message: Message, weights: Vector, mass: Vector) -> Message:
+        return self.kernel.transpose().log_apply(message[:, 0], mass)[:, None]
+
+    def backward(self, message: Message, mass: Vector) -> Message:
+        return self.kernel.log_apply(message[:, 0], mass)[:, None]
+
+    def heated(self, heat: Scalar) -> "Observed":
+        return Observed(self.kernel.heated(heat))
+
+    def draw(
+        self, key: PRNGKeyArray, state: tuple[Indices, Indices], message: Message, mass: Vector
+    ) -> tuple[Indices, Indices]:
+        return self.kernel.draw(key, state[0], message[:, 0] + log_mass(mass)), state[1]
 
 
 def log_sum_hidden(message: Message, weights: Vector) -> Vector:

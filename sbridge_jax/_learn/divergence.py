@@ -42,8 +42,11 @@ def divergence(
     4.5
     """
     problem = as_problem([a, b], reference, times, names=("a", "b"))
-    if not isinstance(reference, Markov):
-        raise ValueError("Between two snapshots an inertial path costs nothing, so there is no divergence.")
+    if problem.penalties or not isinstance(reference, Markov):
+        raise ValueError(
+            "divergence needs a closed population and a reference with no inertia. Otherwise use bridge.cost."
+        )
+    problem = problem.sized()
     value, verdict = _divergence(problem, make_settings(problem.dtype, method, tol, max_steps), throw)
     return verdict.enforce(value) if throw else value
 

@@ -3,7 +3,6 @@
 import abc
 import math
 import operator
-from collections.abc import Sequence
 from typing import Any
 
 import equinox as eqx
@@ -13,8 +12,10 @@ from jaxtyping import Array, Float
 
 from .._arrays import Scalar, Split, as_float, dot, split
 from .._bridge.bridge import Bridge
+from .._bridge.problem import Problem
 from .._failures import Verdict
-from .._snapshots import Cloud, Grid, Snapshot
+from .._references.birth_death import BirthDeath
+from .._snapshots import Cloud, Snapshot, as_snapshot
 
 
 class Evidence(eqx.Module):
@@ -25,7 +26,7 @@ class Evidence(eqx.Module):
         """The negative log likelihood of one observation, on average and up to a constant."""
 
     @abc.abstractmethod
-    def sample_size(self, snapshots: Sequence[Snapshot]) -> float:
+    def sample_size(self, problem: Problem) -> float:
         """The number of independent observations, or NaN if that is not known."""
 
 
@@ -69,14 +70,14 @@ class Flows(Evidence):
         self.i = operator.index(i)
 
     def loss(self, bridge: Bridge) -> Scalar:
-        log_plan = bridge.log_plan(self.i)
+        log_plan = bridge.log_plan(self.i) - bridge._log_total(self.i)
         if log_plan.shape != self.shares.shape:
             raise ValueError(
                 f"Flows' counts have shape {self.shares.shape}, but the plan has shape {log_plan.shape}."
             )
         return -(self.shares.astype(log_plan.dtype) * jnp.where(self.shares > 0, log_plan, 0)).sum()
 
-    def sample_size(self, snapshots: Sequence[Snapshot]) -> float:
+    def sample_size(self, problem: Problem) -> float:
         return float(self.size)
 
 
@@ -85,7 +86,8 @@ class Holdout(Evidence):
 
     Args:
         t: its time.
-        snapshot: a `Cloud`, or a `Grid` of counts, which need not cover the whole population.
+        snapshot: a `Cloud`, or a `Grid` of counts, which need not cover the whole population. Under
+            `Jump`, counts over the states.
         size: the number of independent observations. By default the total mass, if the masses are whole.
 
     >>> middle = sb.Cloud([-0.5, 0.5] * 50)  # a path pinned at 0 has variance ε / 4 halfway
@@ -95,26 +97,36 @@ class Holdout(Evidence):
     """
 
     t: Split
-    snapshot: Grid | Cloud
+    snapshot: Snapshot
     size: np.ndarray
 
     def __init__(self, t: Any, snapshot: Any, *, size: Any = None) -> None:
-        if not isinstance(snapshot, Grid | Cloud):
-            raise TypeError(f"Holdout's snapshot must be a Grid or a Cloud, not {type(snapshot).__name__}.")
+        snapshot = as_snapshot(snapshot, "Holdout's snapshot")
         Verdict.of(snapshot.checked("Holdout's snapshot")[1]).enforce(None)
         self.t, self.snapshot = split(as_float(t, "Holdout's t")), snapshot
         self.size = np.array(_count(snapshot.mass, size))
 
     def loss(self, bridge: Bridge) -> Scalar:
+        if bridge.census and bridge.census.deaths:
+            raise ValueError(
+                "Under BirthDeath a snapshot in between has its own newborn. Use NoDrift or Flows."
+            )
         shares = self.snapshot.probabilities().astype(bridge.cost.dtype)
-        if isinstance(self.snapshot, Cloud):
+        on_states = bridge.legs[0].link.on_states
+        if isinstance(self.snapshot, Cloud) and not on_states:
             return -dot(shares, jnp.where(shares > 0, bridge.log_density(self.t, self.snapshot), 0))
-        cells = bridge.marginal(self.t, self.snapshot).ravel()
+        cells = bridge.marginal(
+            self.t, self.snapshot if self.snapshot.dimension and not on_states else None
+        ).ravel()
+        if cells.shape != shares.shape:
+            raise ValueError(
+                f"Holdout's snapshot has {shares.size} states, but the others have {cells.size}."
+            )
         # A cell's probability is known only down to rounding.
         least = float(jnp.finfo(cells.dtype).eps) ** 2
         return jnp.log(cells.sum()) - dot(shares, jnp.log(cells.clip(0) + least))
 
-    def sample_size(self, snapshots: Sequence[Snapshot]) -> float:
+    def sample_size(self, problem: Problem) -> float:
         return float(self.size)
 
 
@@ -126,7 +138,8 @@ class NoDrift(Evidence):
 
     Args:
         size: the number of individuals, which must be the same ones in every snapshot. By default the
-            total mass, if the masses are whole and every snapshot has the same total.
+            total mass, if the masses are whole and every snapshot has the same total. Under `BirthDeath`,
+            the number in the first.
 
     >>> start, end = sb.Cloud([0.0, 100.0]), sb.Cloud([2.0, 98.0])
     >>> round(float(sb.fit([start, end], sb.Brownian(1.0), sb.NoDrift(size=50)).reference.epsilon), 2)
@@ -141,6 +154,7 @@ class NoDrift(Evidence):
     def loss(self, bridge: Bridge) -> Scalar:
         return bridge._cross_entropy()
 
-    def sample_size(self, snapshots: Sequence[Snapshot]) -> float:
+    def sample_size(self, problem: Problem) -> float:
+        snapshots = problem.snapshots[:1] if isinstance(problem.reference, BirthDeath) else problem.snapshots
         totals = {_count(snapshot.mass, None) for snapshot in snapshots}
         return totals.pop() if np.isnan(self.size) and len(totals) == 1 else float(self.size)

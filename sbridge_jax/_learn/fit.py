@@ -15,8 +15,7 @@ from jaxtyping import Array, Float
 from tqdm.auto import tqdm
 
 from .._arrays import Scalar, dot
-from .._bridge.bridge import Bridge
-from .._bridge.join import Start
+from .._bridge.bridge import Bridge, Start
 from .._bridge.problem import Problem, as_problem
 from .._bridge.solve import solve_problem
 from .._failures import BridgeError, Status, TooLarge, Verdict
@@ -30,6 +29,7 @@ from .search import Point, Search
 
 MAX_HESSIAN = 100  # parameters; each costs a gradient's work
 _NEWTON_ROUNDS = 20
+_SCAN_TOP = math.log(256)
 
 _FAILURES = {
     Status.max_steps: "The fit did not converge within max_steps. Raise it, or vary fewer parameters.",
@@ -121,7 +121,8 @@ def fit(
         marginals, times: as for `solve`.
         reference: the process to fit, holding the starting values.
         evidence: `Flows`, `Holdout` or `NoDrift`, or a list of them.
-        where: a function from the reference to the leaves or subtrees to vary. By default, epsilon.
+        where: a function from the reference to the leaves or subtrees to vary. By default epsilon,
+            or the rates that the reference names.
         tol: the tolerance of each solve.
         max_steps: the most steps of the optimiser.
         throw: raise if the fit fails, or if a scalar parameter is not pinned down. Entries of arrays,
@@ -135,7 +136,7 @@ def fit(
     >>> bool(abs(found.reference.epsilon - 0.5**2) < 2 * found.stderr < 0.05)
     True
     """
-    where = where or (lambda reference: reference.epsilon)
+    where = where or (lambda reference: reference.learned())
     objective, size = _pose(as_problem(marginals, reference, times), evidence, where, tol)
     chart, dtype = objective.chart, objective.problem.dtype
     with tqdm(desc="Fitting", unit=" solves", disable=not progress) as bar:
@@ -193,7 +194,7 @@ def _pose(problem: Problem, evidence: Any, where: Callable[[Any], Any], tol: Any
     if any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves((problem, evidence))):
         raise TypeError("fit cannot run under jit, vmap or grad. Differentiate through sb.solve instead.")
     Verdict.of(problem.checked()[1]).enforce(None)
-    sizes = np.array([each.sample_size(problem.snapshots) for each in evidence])
+    sizes = np.array([each.sample_size(problem) for each in evidence])
     weights = np.ones_like(sizes) if np.isnan(sizes).any() else sizes
     settings = make_settings(problem.dtype, None, tol, MAX_STEPS)
     chart = Chart.of(problem.reference, where, problem.dtype)
@@ -204,7 +205,10 @@ def _pose(problem: Problem, evidence: Any, where: Callable[[Any], Any], tol: Any
 def _first_point(search: Search, objective: _Objective) -> Point:
     start = np.zeros(len(search.logarithmic))
     # A blank bridge is a cold start, and spares compiling one.
-    hot = objective.sized_for(start + 20 * search.logarithmic)
+    try:
+        hot = objective.sized_for(start)
+    except TooLarge:
+        hot = objective.sized_for(start + _SCAN_TOP * search.logarithmic)
     shapes = eqx.filter_eval_shape(hot.solve, start.astype(objective.problem.dtype), None)[0]
     blank = jax.tree.map(lambda leaf: jnp.asarray(np.zeros(leaf.shape, leaf.dtype)), shapes)
     point = Point(start, math.inf, start, blank)

@@ -2,14 +2,15 @@
 
 import abc
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from .._arrays import Scalar, Split, dot, repair
+from .._arrays import Scalar, Split, dot, log_mass, repair
 from .._failures import Fault, Status
 from .._kernels.base import Kernel, Vector
 from .._snapshots import Cloud, Grid, Snapshot
@@ -33,10 +34,28 @@ class Moment(NamedTuple):
     remaining: Scalar
 
 
+class Terms(eqx.Module):
+    """What is fixed about a leg before it is compiled."""
+
+    sizes: Any = eqx.field(static=True)  # this leg's entry of `Reference.choose_sizes`
+    closed: bool = eqx.field(static=True)  # all mass is matched, so a link may move any amount into offsets
+
+
+class Trip(NamedTuple):
+    """The ends of sampled paths over one leg."""
+
+    rows: Int[Array, " num"]
+    columns: Int[Array, " num"]
+    start: Array  # points, or again the indices if the process lives on states
+    end: Array
+    route: Any  # see `Link.route`
+
+
 class Passage(eqx.Module):
     """What joins two successive snapshots: a `kernel`, and the law of a path between them."""
 
     has_times: eqx.AbstractClassVar[bool]
+    on_states: ClassVar[bool] = False  # between snapshots it is still on their sites
 
     def log_density(self, ends: Ends, moment: Moment, points: Cloud) -> Float[Array, " k"]:
         raise ValueError(NO_TIMES)
@@ -79,37 +98,93 @@ class Link(Passage):
         """The log of the factor that evolves forward from the start, or backward from the end."""
         raise ValueError(NO_TIMES)
 
-    def excursions(
-        self,
-        key: PRNGKeyArray,
-        shape: tuple[int, int],
-        knots: Float[Array, " snapshots"],
-        times: Float[Array, " t"],
-    ) -> tuple[Float[Array, "num snapshots d"], Float[Array, "num t d"]]:
-        """Free paths of the process at the snapshots' times and at `times`, for `shape = (num, d)`."""
+    def log_volumes(self, end: Snapshot) -> Vector:
+        """Of the sites, in the measure under which the kernel is a density."""
+        return jnp.zeros_like(end.mass.ravel()) if self.on_states else end.log_volumes()
+
+    def doubts(self, ends: Ends) -> list[Fault]:
+        """What may be wrong with a solved plan, where the kernel is exact only for likely moves."""
+        return []
+
+    def route(self, key: PRNGKeyArray, ends: Ends, rows: Int[Array, " num"]) -> tuple[Array, Any]:
+        """Draw where paths from `rows` arrive, and whatever else `advance` needs to know of them."""
+        return self.kernel.draw(key, rows, ends.g + log_mass(ends.b)), None
+
+    def advance(
+        self, key: PRNGKeyArray, trip: Trip, state: Array, before: Moment, now: Moment
+    ) -> tuple[Array, Array]:
+        """The paths' new state, shaped like `trip.start`, and where they are. A leg starts afresh."""
         raise ValueError(NO_TIMES)
+
+
+class Diffusion(Link):
+    """A link whose paths are continuous, with the noise √ε dW."""
+
+    @abc.abstractmethod
+    def finest_spread(self) -> Scalar:
+        """Of a free step, along an axis."""
+
+    def log_totals(self, end: Snapshot) -> tuple[Scalar, list[Fault]]:
+        if not isinstance(end, Grid):
+            return self.log_normaliser(), []
+        message = (
+            "kl needs a grid that resolves the noise, but √(epsilon · duration) is under a cell. "
+            "Use a finer grid or a larger epsilon, or use `cost`."
+        )
+        coarse = self.finest_spread() < 0.7 * jnp.concatenate(end.widths()).max()
+        return self.log_normaliser(), [Fault(coarse, Status.resolution, message)]
+
+    def drift(self, ends: Ends, moment: Moment, points: Cloud, backward: bool) -> Float[Array, "k d"]:
+        def total(coordinates: Float[Array, "k d"]) -> Scalar:
+            moved = eqx.tree_at(lambda cloud: cloud.points, points, coordinates)
+            return self.log_factor(ends, moment, moved, forward=backward).sum()
+
+        return (-self.epsilon if backward else self.epsilon) * jax.grad(total)(points.points)
+
+
+def pinned_step(key: PRNGKeyArray, state: Array, before: Moment, now: Moment) -> Array:
+    """Advance standard Brownian paths that are zero at both ends of a unit of time."""
+    kept = now.remaining / jnp.where(before.remaining > 0, before.remaining, 1)
+    variance = (now.passed - before.passed) * kept
+    spread = jnp.where(variance > 0, jnp.sqrt(jnp.where(variance > 0, variance, 1)), 0)
+    return jnp.where(before.passed > 0, kept, 0) * state + spread * jax.random.normal(
+        key, state.shape, state.dtype
+    )
 
 
 class Reference(eqx.Module):
     """The process that the population would follow if nothing steered it."""
 
-    epsilon: eqx.AbstractVar[Scalar]
+    def learned(self) -> Any:
+        """The parameters that a fit varies by default."""
+        return self.epsilon  # pyright: ignore[reportAttributeAccessIssue]
 
     def positive(self) -> tuple[Any, ...]:
         """The parameters that must stay positive."""
-        return (self.epsilon,)
+        return (self.learned(),)
 
     @abc.abstractmethod
     def checked(self) -> tuple["Reference", list[Fault]]:
         """The faults in the parameters, and a copy in which placeholders stand for the faulty ones."""
 
-    def sizes(self, snapshots: Sequence[Snapshot], durations: Vector, spare: Any = None) -> Any:
-        """The static sizes that depend on values, if there are any.
+    @property
+    def has_sizes(self) -> bool:
+        return False
+
+    def choose_sizes(self, snapshots: Sequence[Snapshot], durations: Vector, spare: Any = None) -> Any:
+        """If it `has_sizes`, the static sizes that depend on values. A Markov process has one for each leg.
 
         A caller that will ask again with other values passes its last answer as `spare`, or True. The
         answer then changes seldom, at the price of being larger than it must.
         """
         return None
+
+
+def unknown_sizes(name: str) -> ValueError:
+    return ValueError(
+        f"{name} chooses its resolution from the values, which are unknown under jit, vmap or grad. Compute "
+        "sb.resolution(marginals, reference, times) outside, and pass it as `resolution`."
+    )
 
 
 class Markov(Reference):
@@ -118,7 +193,9 @@ class Markov(Reference):
     symmetric: eqx.AbstractClassVar[bool]  # a move is certain to be as likely as its reverse
 
     @abc.abstractmethod
-    def connect(self, start: Snapshot, end: Snapshot, duration: Scalar) -> tuple[Link, list[Fault]]: ...
+    def connect(
+        self, start: Snapshot, end: Snapshot, duration: Scalar, terms: Terms
+    ) -> tuple[Link, list[Fault]]: ...
 
 
 def moments(snapshot: Snapshot, mass: Vector) -> tuple[Split, Float[Array, " d"]]:
@@ -130,7 +207,7 @@ def moments(snapshot: Snapshot, mass: Vector) -> tuple[Split, Float[Array, " d"]
     return Split(rough, rest), jnp.maximum(square - rest**2, 0)
 
 
-def checked_epsilon(epsilon: Scalar) -> tuple[Scalar, Fault]:
-    valid = jnp.isfinite(epsilon) & (epsilon > 0)
-    fault = Fault(~valid, Status.invalid_reference, "epsilon must be positive and finite.")
-    return repair(epsilon, valid, jnp.ones_like(epsilon)), fault
+def checked_positive(value: Scalar, name: str) -> tuple[Scalar, Fault]:
+    valid = jnp.isfinite(value) & (value > 0)
+    fault = Fault(~valid, Status.invalid_reference, f"{name} must be positive and finite.")
+    return repair(value, valid, jnp.ones_like(value)), fault

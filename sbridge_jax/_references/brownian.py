@@ -6,22 +6,37 @@ a good first guess. In the frame the bridge is again Brownian, on a clock of its
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.core import Tracer
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from .._arrays import Scalar, Split, as_parameter, reach
+from .._arrays import Scalar, Split, as_float, as_parameter, reach
 from .._batching import pooled
-from .._failures import Fault, Status
+from .._failures import Fault
 from .._kernels.base import Vector
 from .._kernels.gaussian import Pointwise, Separable, gaussian
+from .._kernels.walk import Layout
 from .._sites import Sites
 from .._snapshots import Cloud, Grid, Snapshot
-from .base import Ends, Link, Markov, Moment, checked_epsilon, moments
+from . import killed
+from .base import (
+    Diffusion,
+    Ends,
+    Link,
+    Markov,
+    Moment,
+    Terms,
+    Trip,
+    checked_positive,
+    moments,
+    pinned_step,
+    unknown_sizes,
+)
 from .pinned import Pinned
 
 PerAxis = Float[Array, " d"]
@@ -34,6 +49,12 @@ class Brownian(Markov):
 
     Args:
         epsilon: the diffusion, in length² per time. It is never rescaled by the data.
+        potential: a rate V at which paths are killed, per time, in each cell of the one even grid that the
+            snapshots share. Paths avoid where it is high. It may be negative, and `inf` is a wall. Beyond
+            the grid it keeps the value at the edge.
+        resolution: the time steps and lattice under a potential. By default they are chosen from the values,
+            which under `jit`, `vmap` or `grad` are unknown: see `resolution`.
+        max_terms: the most terms that one apply of the kernel may add up under a potential.
 
     >>> bridge = sb.solve([sb.Cloud([0.0]), sb.Cloud([3.0])], sb.Brownian(0.5), times=[0, 2])
     >>> round(float(bridge.cost), 4)  # the action, 3² / (2 · 2)
@@ -41,37 +62,75 @@ class Brownian(Markov):
     """
 
     epsilon: Scalar
+    potential: Float[Array, "..."] | None
+    resolution: tuple[Layout, ...] | None = eqx.field(static=True)
+    max_terms: float | int = eqx.field(static=True)
     symmetric: ClassVar[bool] = True
 
-    def __init__(self, epsilon: Any) -> None:
-        self.epsilon = as_parameter(epsilon, "epsilon")
+    def __init__(
+        self, epsilon: Any, potential: Any = None, *, resolution: Any = None, max_terms: Any = 4e9
+    ) -> None:
+        self.epsilon, self.max_terms = as_parameter(epsilon, "epsilon"), max_terms
+        self.potential = None if potential is None else jnp.asarray(as_float(potential, "potential"))
+        self.resolution = None if resolution is None else killed.as_layouts(resolution)
 
     def checked(self) -> tuple["Brownian", list[Fault]]:
-        epsilon, fault = checked_epsilon(self.epsilon)
-        return eqx.tree_at(lambda reference: reference.epsilon, self, epsilon), [fault]
+        epsilon, fault = checked_positive(self.epsilon, "epsilon")
+        checked = eqx.tree_at(lambda reference: reference.epsilon, self, epsilon)
+        if self.potential is None:
+            return checked, [fault]
+        potential, other = killed.checked_potential(self.potential)
+        return eqx.tree_at(lambda reference: reference.potential, checked, potential), [fault, other]
 
-    def connect(self, start: Snapshot, end: Snapshot, duration: Scalar) -> tuple["BrownianLink", list[Fault]]:
+    @property
+    def has_sizes(self) -> bool:
+        return self.potential is not None
+
+    def choose_sizes(self, snapshots: Sequence[Snapshot], durations: Vector, spare: Any = None) -> Any:
+        assert self.potential is not None
+        layouts = self.resolution
+        if layouts is None:
+            if isinstance(durations, Tracer):
+                raise unknown_sizes("Under a potential, Brownian")
+            layouts = killed.layouts(snapshots, self.potential, self.epsilon, durations, spare)
+        killed.check_size(layouts, snapshots, self.potential, self.max_terms)
+        return layouts
+
+    def connect(
+        self, start: Snapshot, end: Snapshot, duration: Scalar, terms: Terms
+    ) -> tuple[Link, list[Fault]]:
+        if self.potential is not None:
+            return killed.connect(start, end, self.potential, self.epsilon, duration, terms.sizes)
         geometry = lax.stop_gradient((start.sites(), end.sites()))
         if start.dimension != end.dimension:
             raise ValueError(f"The snapshots differ in dimension: {start.dimension} and {end.dimension}.")
         a, b = pooled(lax.stop_gradient((start.probabilities(), end.probabilities())), geometry)
-        (origin, x_variance), (target, y_variance) = moments(start, a), moments(end, b)
-        floor = 1e-6 * (x_variance + y_variance) + jnp.finfo(a.dtype).tiny
-        stretch = ((y_variance + floor) / (x_variance + floor)) ** 0.25
-        shift, sigma = target.minus(origin), jnp.sqrt(self.epsilon * duration)
+        origin, x_variance = moments(start, a)
+        target, y_variance = moments(end, b) if terms.closed else (origin, x_variance)
+        shift, temperature = target.minus(origin), self.epsilon * duration
 
         # Only padding lies this far out, and it must not overflow.
-        limit = jnp.broadcast_to(lax.stop_gradient(sigma) * reach(a.dtype), stretch.shape)
-        x = start.sites(origin).map(_clip, limit)
-        y = end.sites(target).map(_clip, limit)
+        limit = jnp.broadcast_to(jnp.sqrt(lax.stop_gradient(temperature)) * reach(a.dtype), shift.shape)
+        x, y = start.sites(origin).map(_clip, limit), end.sites(target).map(_clip, limit)
+        kernel, own, stretch = balanced(x, y, x_variance, y_variance, temperature)
         offsets = (
-            x.total(lambda x, k, v: (1 - k**2) * x**2 / 2 - v * x, stretch, shift) / duration,
-            y.total(lambda y, k, v: (1 - k**-2) * y**2 / 2 + v * y + v**2 / 2, stretch, shift) / duration,
+            (own[0] - x.total(jnp.multiply, shift)) / duration,
+            (own[1] + y.total(lambda y, v: v * y + v**2 / 2, shift)) / duration,
         )
-        kernel = gaussian(x.scaled(stretch / sigma), y.scaled(1 / (stretch * sigma)))
-        return BrownianLink(
-            kernel, offsets, self.epsilon, self.epsilon * duration, origin, shift, stretch
-        ), []
+        return BrownianLink(kernel, offsets, self.epsilon, temperature, origin, shift, stretch), []
+
+
+def balanced(
+    x: Sites, y: Sites, x_variance: PerAxis, y_variance: PerAxis, temperature: Scalar
+) -> tuple[Pointwise | Separable, tuple[Vector, Vector], PerAxis]:
+    """For the action |x - y|² / 2 between centred sites: the kernel, its offsets and the stretch."""
+    floor = 1e-6 * (x_variance + y_variance) + jnp.finfo(x_variance.dtype).tiny
+    stretch, sigma = ((y_variance + floor) / (x_variance + floor)) ** 0.25, jnp.sqrt(temperature)
+    offsets = (
+        x.total(lambda x, k: (1 - k**2) * x**2 / 2, stretch),
+        y.total(lambda y, k: (1 - k**-2) * y**2 / 2, stretch),
+    )
+    return gaussian(x.scaled(stretch / sigma), y.scaled(1 / (stretch * sigma))), offsets, stretch
 
 
 def _clip(coordinate: Array, limit: Array) -> Array:
@@ -86,7 +145,7 @@ class _View(NamedTuple):
     dilation: PerAxis
 
 
-class BrownianLink(Link):
+class BrownianLink(Diffusion):
     kernel: Pointwise | Separable
     offsets: tuple[Vector, Vector]
     epsilon: Scalar
@@ -99,17 +158,8 @@ class BrownianLink(Link):
     def log_normaliser(self) -> Scalar:
         return len(self.shift) / 2 * jnp.log(2 * math.pi * self.temperature)
 
-    def log_totals(self, end: Snapshot) -> tuple[Scalar, list[Fault]]:
-        if not isinstance(end, Grid):
-            return self.log_normaliser(), []
-        widest = jnp.concatenate(end.widths()).max()
-        message = (
-            "kl needs a grid that resolves the noise, but √(epsilon · duration) is under a cell. "
-            "Use a finer grid or a larger epsilon, or use `cost`."
-        )
-        return self.log_normaliser(), [
-            Fault(self.temperature < (0.7 * widest) ** 2, Status.resolution, message)
-        ]
+    def finest_spread(self) -> Scalar:
+        return jnp.sqrt(self.temperature)
 
     def _view(self, ends: Ends, moment: Moment) -> _View:
         passed = moment.passed * self.stretch**2
@@ -139,13 +189,6 @@ class BrownianLink(Link):
             + jnp.log(view.scale).sum()
         )
 
-    def drift(self, ends: Ends, moment: Moment, points: Cloud, backward: bool) -> Float[Array, "k d"]:
-        def total(coordinates: Float[Array, "k d"]) -> Scalar:
-            moved = eqx.tree_at(lambda cloud: cloud.points, points, coordinates)
-            return self.log_factor(ends, moment, moved, forward=backward).sum()
-
-        return (-self.epsilon if backward else self.epsilon) * jax.grad(total)(points.points)
-
     def marginal(self, ends: Ends, moment: Moment, grid: Grid) -> tuple[Float[Array, "..."], list[Fault]]:
         view = self._view(ends, moment)
         cells = grid.sites(self.origin).map(
@@ -153,17 +196,8 @@ class BrownianLink(Link):
         )
         return view.pinned.cell_masses(cells)
 
-    def excursions(
-        self,
-        key: PRNGKeyArray,
-        shape: tuple[int, int],
-        knots: Float[Array, " snapshots"],
-        times: Float[Array, " t"],
-    ) -> tuple[Float[Array, "num snapshots d"], Float[Array, "num t d"]]:
-        moments = jnp.concatenate([knots, times])
-        order = jnp.argsort(moments)
-        gaps = jnp.diff(moments[order], prepend=moments[order[:1]])
-        spreads = jnp.where(gaps > 0, jnp.sqrt(self.epsilon * jnp.where(gaps > 0, gaps, 1)), 0)
-        noise = jax.random.normal(key, (shape[0], len(moments), shape[1]), spreads.dtype)
-        paths = jnp.cumsum(noise * spreads[None, :, None], axis=1)[:, jnp.argsort(order)]
-        return paths[:, : len(knots)], paths[:, len(knots) :]
+    def advance(
+        self, key: PRNGKeyArray, trip: Trip, state: Array, before: Moment, now: Moment
+    ) -> tuple[Array, Array]:
+        state = pinned_step(key, state, before, now)
+        return state, now.remaining * trip.start + now.passed * trip.end + jnp.sqrt(self.temperature) * state

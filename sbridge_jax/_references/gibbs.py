@@ -15,7 +15,7 @@ from .._failures import Fault, Status
 from .._kernels.base import Vector
 from .._kernels.dense import Dense
 from .._snapshots import Snapshot
-from .base import Link, Markov, checked_epsilon
+from .base import Link, Markov, Terms, checked_positive
 
 Costs = Float[Array, "n m"]
 
@@ -53,10 +53,12 @@ class Gibbs(Markov):
         self.max_entries = max_entries
 
     def checked(self) -> tuple["Gibbs", list[Fault]]:
-        epsilon, fault = checked_epsilon(self.epsilon)
+        epsilon, fault = checked_positive(self.epsilon, "epsilon")
         return eqx.tree_at(lambda reference: reference.epsilon, self, epsilon), [fault]
 
-    def connect(self, start: Snapshot, end: Snapshot, duration: Scalar) -> tuple["GibbsLink", list[Fault]]:
+    def connect(
+        self, start: Snapshot, end: Snapshot, duration: Scalar, terms: Terms
+    ) -> tuple["GibbsLink", list[Fault]]:
         masses = lax.stop_gradient((start.probabilities(), end.probabilities()))
         shape, faults = (start.mass.size, end.mass.size), []
         if callable(self.cost):

@@ -22,6 +22,7 @@ from .._snapshots import Grid, Snapshot
 from .._solver.chain import Chain, Factors, Path
 from .._solver.pairwise import Pairwise
 from . import splines
+from .base import unknown_sizes
 from .phase_link import PhaseLink, Side
 from .smooth import Frame, Model, Smooth, SmoothLink
 
@@ -34,7 +35,7 @@ _OBJECTIVES = {"path": Path, "pairwise": Pairwise}
 
 _TOO_NARROW = (
     "Inertial's resolution is too small for these snapshots at this epsilon: its lattices would be too "
-    "coarse or too narrow. sb.inertial_resolution(marginals, epsilon, times) gives one that is large enough."
+    "coarse or too narrow. sb.resolution(marginals, reference, times) gives one that is large enough."
 )
 
 
@@ -49,7 +50,7 @@ class Inertial(Smooth):
         objective: "path" minimises KL(bridge | reference). "pairwise" minimises the sum of each step's KL
             divergence, as Chen, Conforti, Georgiou and Ripani do. Its velocities are more spread.
         resolution: the numbers of velocities and of middle nodes on each axis. By default they are chosen
-            from the values, which under `jit`, `vmap` or `grad` are unknown: see `inertial_resolution`.
+            from the values, which under `jit`, `vmap` or `grad` are unknown: see `resolution`.
         max_terms: the most terms that a sweep may add up.
 
     >>> points = [sb.Cloud([0.0]), sb.Cloud([1.0]), sb.Cloud([0.0])]
@@ -77,18 +78,16 @@ class Inertial(Smooth):
         self.epsilon = as_parameter(epsilon, "epsilon")
         self.objective, self.resolution, self.max_terms = objective, resolution, max_terms
 
-    def sizes(self, snapshots: Sequence[Snapshot], durations: Vector, spare: Any = None) -> tuple[int, int]:
+    def choose_sizes(
+        self, snapshots: Sequence[Snapshot], durations: Vector, spare: Any = None
+    ) -> tuple[int, int]:
         if (dimension := max(snapshot.dimension for snapshot in snapshots)) > 2:
             raise ValueError(f"Inertial takes 1 or 2 dimensions, not {dimension}. Use sb.ThreePoint.")
         resolution = self.resolution
         if resolution is None:
             needed = _needed(snapshots, durations, self.epsilon)
             if isinstance(needed, Tracer):
-                raise ValueError(
-                    "Inertial chooses its resolution from the values, which are unknown under jit, vmap or "
-                    "grad. Compute sb.inertial_resolution(marginals, epsilon, times) outside, and pass it as "
-                    "`resolution`."
-                )
+                raise unknown_sizes("Inertial")
             if isinstance(spare, tuple) and (needed <= jnp.array(spare)).all():
                 return spare
             margin = 1 if spare is None else 3 if dimension == 1 else 1.4
@@ -123,9 +122,7 @@ class Inertial(Smooth):
         narrow = jnp.stack(
             [span.needed() - 1 > _STRETCH * (count - 1) for span, count in zip(spans, sizes, strict=True)]
         )
-        model = InertialModel(
-            system, frame, frame.mean_action(bending), tuple(velocities), self.objective == "path"
-        )
+        model = InertialModel(system, frame, bending, tuple(velocities), self.objective == "path")
         return model, [Fault(narrow.any(), Status.resolution, _TOO_NARROW)]
 
 
@@ -222,7 +219,7 @@ def _log_mass_at_rest(steps: Sequence[Phase]) -> Scalar:
 class InertialModel(Model):
     system: Chain
     frame: Frame
-    mean_action: Scalar
+    bending: Array
     velocities: tuple[Lattice, ...]
     exact: bool = eqx.field(static=True)
 

@@ -239,10 +239,11 @@ class PhaseLink(SmoothLink):
     def read(self, moment: Moment, readout: Callable[[Mixture], Tree]) -> Tree:
         return self._from_nearer_end(moment, lambda view: readout(view.mixture()))
 
-    def velocity_covariance(self, moment: Moment) -> Float[Array, "d d"]:
-        def total(view: _View) -> Array:
+    def velocity_sums(self, moment: Moment) -> tuple[Float[Array, " d"], Float[Array, "d d"]]:
+        def total(view: _View) -> tuple[Array, Array]:
             mean, covariance = view.conditional()
-            return view.near.mean(covariance[:, :, 1, :, 1] + mean[:, :, 1, :, None] * mean[:, :, 1, None, :])
+            square = covariance[:, :, 1, :, 1] + mean[:, :, 1, :, None] * mean[:, :, 1, None, :]
+            return view.near.mean(mean[:, :, 1]), view.near.mean(square)
 
         return self._from_nearer_end(moment, total)
 

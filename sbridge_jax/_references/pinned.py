@@ -1,37 +1,17 @@
 """The position of a standard Brownian path whose two ends are drawn from a plan."""
 
-import functools
 import math
-from collections.abc import Callable
 
-import equinox as eqx
-import jax
 import jax.numpy as jnp
-from jax import lax
-from jax.scipy.special import ndtr
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
-from .._arrays import Scalar, choose, einsum, sum_tiles
-from .._batching import batch_max
-from .._failures import Fault, Status
-from .._kernels.dense import plan_matrix
 from .._kernels.gaussian import gaussian, log_gaussian
-from .._sites import Lattice, Sites, cell_edges, cell_indices
+from .._sites import Sites
 from .base import Ends
-
-Edges = list[Float[Array, " _"]]
-Masses = Float[Array, "..."]
-
-_SIDE = 64  # the quadrature takes up to _SIDE² nodes in a cell
-_QUICK_WORK, _MOST_WORK = 1e8, 2e10  # for the sum over pairs, in evaluations of exp or erf
-
-_TOO_COARSE = (
-    "marginal(t) cannot resolve this time: the noise is far smaller than a cell, and there are too many "
-    "pairs to place one by one. Use a finer grid, a larger epsilon, or a histogram of `sample`."
-)
+from .cells import Blend, Pairs
 
 
-class Pinned(eqx.Module):
+class Pinned(Pairs):
     """A mixture of Gaussians, one for each pair of ends, with variance `passed * remaining` on each axis."""
 
     x: Sites
@@ -52,114 +32,12 @@ class Pinned(eqx.Module):
         normaliser = jnp.log(2 * math.pi * self.passed * self.remaining).sum() / 2
         return self.log_sum(z, True) + self.log_sum(z, False) - normaliser
 
-    def cell_masses(self, cells: Lattice) -> tuple[Masses, list[Fault]]:
-        """The probability of each cell, by the cheapest of three ways that is accurate at this time."""
-        fixed = lax.stop_gradient(self)
-        spread = jnp.sqrt(fixed.passed * fixed.remaining)
-        span = fixed._extent(fixed.x, fixed.ends.a) + fixed._extent(fixed.y, fixed.ends.b)
-        # A lone cell takes its whole axis.
-        edges = [cell_edges(axis, span[k] + 7 + jnp.abs(axis[0])) for k, axis in enumerate(cells.axes)]
-        nodes = jnp.stack([_nodes_needed(lax.stop_gradient(edge), spread[k]) for k, edge in enumerate(edges)])
-        count = nodes.prod()
+    def blend(self) -> Blend:
+        return Blend(*map(jnp.diag, (self.remaining, self.passed, self.passed * self.remaining)))
 
-        early = fixed.passed[0] <= fixed.remaining[0]
-        margin = jnp.where(early, fixed.passed, fixed.remaining) * span + 6 * spread
-        frozen = lax.stop_gradient(edges)
-        movers = jnp.where(
-            early,
-            _near_edges(fixed.x, fixed.ends.a, frozen, margin),
-            _near_edges(fixed.y, fixed.ends.b, frozen, margin),
-        )
+    def halfway(self) -> "Pinned":
+        half = jnp.full_like(self.passed, 0.5)
+        return Pinned(self.x, self.y, self.ends, half, half)
 
-        pairs_work = float(self.x.size) * self.y.size * (sum(cells.shape) + cells.size / 30)
-        node_work = float(self.x.size + self.y.size) * cells.size
-        if isinstance(self.x, Lattice) and isinstance(self.y, Lattice):
-            node_work /= 30 if len(cells.axes) == 1 else cells.size / sum(cells.shape) * 8
-        use_pairs = (count > 1) & (pairs_work <= _QUICK_WORK) | (count * node_work > pairs_work) & (count > 1)
-        use_pairs = (use_pairs | (count > _SIDE**2)) & (pairs_work <= _MOST_WORK)
-        stuck = ~use_pairs & (count > _SIDE**2)
-        still = (movers <= 1e-9) | stuck
-
-        def binned() -> Masses:
-            return jnp.where(early, _bin(self.x, self.ends.a, frozen), _bin(self.y, self.ends.b, frozen))
-
-        # Each way gets harmless arguments when it is not chosen, since a batch may need several.
-        middle = eqx.tree_at(lambda s: (s.passed, s.remaining), self, (jnp.full_like(spread, 0.5),) * 2)
-        moving, use_nodes = choose(still, middle, self), ~still & ~use_pairs
-        nodes = jnp.where(use_nodes, nodes, 1).astype(jnp.int32)
-        ways = [(still, binned), (use_nodes, lambda: moving._by_quadrature(edges, nodes))]
-        if pairs_work <= _MOST_WORK:
-            ways.append((~still & use_pairs, lambda: moving._by_pairs(edges)))
-        zeros = jnp.zeros(cells.shape, spread.dtype)
-        masses = sum((_only_if(chosen, way, zeros) for chosen, way in ways), zeros)
-        return masses, [Fault(stuck & (movers > 1e-2), Status.resolution, _TOO_COARSE)]
-
-    @staticmethod
-    def _extent(sites: Sites, mass: Float[Array, " n"]) -> Float[Array, " d"]:
-        return jnp.where(mass[:, None] > 0, jnp.abs(sites.points()), 0).max(axis=0)
-
-    def _by_quadrature(self, edges: Edges, nodes: Int[Array, " d"]) -> Masses:
-        """The midpoint rule, which for a Gaussian is exact in total once the nodes resolve it."""
-        widths = [jnp.diff(edge) for edge in edges]
-        volumes = functools.reduce(jnp.multiply, jnp.ix_(*map(jnp.abs, widths)))
-        zeros, count = jnp.zeros_like(volumes), nodes.prod()
-
-        def at_node(index: Array) -> Masses:
-            places = (index // (jnp.cumprod(nodes) // nodes) % nodes + 0.5).astype(zeros.dtype) / nodes
-            z = Lattice(tuple(edge[:-1] + places[k] * widths[k] for k, edge in enumerate(edges)))
-            return jnp.exp(self.log_density(z)).reshape(z.shape)
-
-        # Reverse mode needs loops of fixed length. Two levels of them skip what is not needed cheaply.
-        def add_up(term: Callable[[Array], Masses], indices: Array) -> Masses:
-            def add(total: Masses, index: Array) -> tuple[Masses, None]:
-                return total + _only_if(index < count, lambda: term(index), zeros), None
-
-            return lax.scan(jax.checkpoint(add), zeros, indices)[0]
-
-        side = jnp.arange(_SIDE, dtype=jnp.int32)
-        return add_up(lambda first: add_up(at_node, first + side), side * _SIDE) * volumes / count
-
-    def _by_pairs(self, edges: Edges) -> Masses:
-        """Each pair's Gaussian, integrated over each cell."""
-        f, g, a, b = self.ends
-        y, spread = self.y.points(), jnp.sqrt(self.passed * self.remaining)
-
-        def from_rows(rows: tuple[Array, Array, Array]) -> Masses:
-            x, potential, mass = rows
-            operands = [plan_matrix(log_gaussian(x, y), potential, g, mass, b).ravel()]
-            for k, edge in enumerate(edges):
-                means = (self.remaining[k] * x[:, k, None] + self.passed[k] * y[None, :, k]).reshape(-1, 1)
-                shares = jnp.diff(ndtr((edge[None] - means) / spread[k]), axis=1)
-                operands.append(shares * jnp.sign(edge[1] - edge[0]))
-            axes = "abcdefghijklmno"[: len(edges)]
-            return einsum(f"p,{','.join('p' + axis for axis in axes)}->{axes}", *operands)
-
-        lengths = sorted(map(len, edges))
-        return sum_tiles(
-            from_rows, (self.x.points(), f, a), len(y) * (sum(lengths) + math.prod(lengths[:-1]))
-        )
-
-
-def _only_if(chosen: Array, compute: Callable[[], Masses], zeros: Masses) -> Masses:
-    return jnp.where(chosen, lax.cond(batch_max(chosen), jax.checkpoint(compute), lambda: zeros), 0)
-
-
-def _nodes_needed(edges: Float[Array, " n"], spread: Scalar) -> Scalar:
-    widths = jnp.abs(jnp.diff(edges))
-    # Where the spacing changes the midpoint rule is only of second order.
-    per_spread = jnp.where(widths.max() > 1.01 * widths.min(), 16, 0.9)
-    return jnp.ceil(per_spread * widths.max() / spread).clip(1, _SIDE**2 + 1)
-
-
-def _near_edges(sites: Sites, mass: Float[Array, " n"], edges: Edges, margin: Float[Array, " d"]) -> Scalar:
-    low, high = (jnp.stack(cell_indices(sites.points() + shift[None], edges)) for shift in (-margin, margin))
-    return jnp.where((low != high).any(axis=0), mass, 0).sum()
-
-
-def _bin(sites: Sites, mass: Float[Array, " n"], edges: Edges) -> Masses:
-    padded = (
-        jnp.zeros([len(edge) + 1 for edge in edges], mass.dtype)
-        .at[cell_indices(sites.points(), edges)]
-        .add(mass)
-    )
-    return padded[(slice(1, -1),) * len(edges)]
+    def log_kernel(self, x: Float[Array, "rows d"]) -> Float[Array, "rows m"]:
+        return log_gaussian(x, self.y.points())

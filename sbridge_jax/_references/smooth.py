@@ -21,7 +21,7 @@ from .._sites import Sites
 from .._snapshots import Cloud, Grid, Snapshot
 from .._solver.chain import Chain, Factors
 from . import splines
-from .base import Ends, Moment, Passage, Reference, checked_epsilon, moments
+from .base import Ends, Moment, Passage, Reference, checked_positive, moments
 from .mixture import Mixture
 
 Point = Float[Array, " d"]
@@ -94,9 +94,6 @@ class Frame(eqx.Module):
         sites = tuple(sites.map(jnp.subtract, rest) for sites, rest in zip(nearby, rests, strict=True))
         return Frame(epsilon, durations, masses, sites, means, courses)
 
-    def mean_action(self, bending: Array) -> Scalar:
-        return (dot(bending, self.means) ** 2).sum() / 2
-
     def summary(self, bending: Array) -> Summary:
         """Of the log kernel -|bending @ path|² / 2ε."""
         form = dot(bending.T, bending) / self.epsilon
@@ -129,7 +126,8 @@ class SmoothLink(Passage):
         """Apply `readout` to the law at this moment, about the course."""
 
     @abc.abstractmethod
-    def velocity_covariance(self, moment: Moment) -> Float[Array, "d d"]: ...
+    def velocity_sums(self, moment: Moment) -> tuple[Point, Float[Array, "d d"]]:
+        """The means of the velocity about the course, and of its outer square."""
 
     def log_phase_density(self, moment: Moment, points: Cloud, velocities: Float[Array, "k d"]) -> Vector:
         raise ValueError(NO_PHASE_SPACE)
@@ -165,7 +163,17 @@ class Model(eqx.Module):
 
     system: eqx.AbstractVar[Chain]
     frame: eqx.AbstractVar[Frame]
-    mean_action: eqx.AbstractVar[Scalar]
+    bending: eqx.AbstractVar[Array]  # a path's action is |bending @ path|² / 2
+
+    def mean_action(self) -> Scalar:
+        return (dot(self.bending, self.frame.means) ** 2).sum() / 2
+
+    def offsets(self) -> list[Vector]:
+        """What the frame has taken out of the action, beside `mean_action`. Each has a mean of zero."""
+        forces = dot(self.bending.T, dot(self.bending, self.frame.means))
+        return [
+            sites.total(jnp.multiply, force) for sites, force in zip(self.frame.sites, forces, strict=True)
+        ]
 
     @abc.abstractmethod
     def links(self, factors: tuple[Factors, ...]) -> list[SmoothLink]: ...
@@ -178,8 +186,14 @@ class Model(eqx.Module):
 class Smooth(Reference):
     """A process with inertia, of which only positions are seen."""
 
+    epsilon: eqx.AbstractVar[Scalar]
+
+    @property
+    def has_sizes(self) -> bool:
+        return True
+
     def checked(self) -> tuple["Smooth", list[Fault]]:
-        epsilon, fault = checked_epsilon(self.epsilon)
+        epsilon, fault = checked_positive(self.epsilon, "epsilon")
         return eqx.tree_at(lambda reference: reference.epsilon, self, epsilon), [fault]
 
     @abc.abstractmethod

@@ -46,7 +46,7 @@ class ThreePoint(Smooth):
     def __init__(self, epsilon: Any, *, max_terms: Any = 5e10) -> None:
         self.epsilon, self.max_terms = as_parameter(epsilon, "epsilon"), max_terms
 
-    def sizes(self, snapshots: Sequence[Snapshot], durations: Vector, spare: Any = None) -> None:
+    def choose_sizes(self, snapshots: Sequence[Snapshot], durations: Vector, spare: Any = None) -> None:
         counts = [1, *(snapshot.mass.size for snapshot in snapshots)]
         terms = sum(2 * i * j * k for i, j, k in zip(counts, counts[1:], counts[2:], strict=False))
         if terms > self.max_terms:
@@ -77,13 +77,13 @@ class ThreePoint(Smooth):
         rates = jnp.diff(jnp.eye(len(points), dtype=durations.dtype), axis=0) / durations[:, None]
         bending = jnp.diff(rates, axis=0) / spreads[:, None]
         system = Path(tuple(steps), frame.masses, jnp.zeros_like(self.epsilon), frame.summary(bending))
-        return ThreePointModel(system, frame, frame.mean_action(bending)), []
+        return ThreePointModel(system, frame, bending), []
 
 
 class ThreePointModel(Model):
     system: Path
     frame: Frame
-    mean_action: Scalar
+    bending: Array
 
     def links(self, factors: tuple[Factors, ...]) -> list[SmoothLink]:
         return [ThreePointLink(course, self, factors, k) for k, course in enumerate(self.frame.courses)]
@@ -163,7 +163,7 @@ class ThreePointLink(SmoothLink):
             )
         )
 
-    def velocity_covariance(self, moment: Moment) -> Float[Array, "d d"]:
+    def velocity_sums(self, moment: Moment) -> tuple[Float[Array, " d"], Float[Array, "d d"]]:
         (weights, noise), frame = self._spline(moment), self.model.frame
         shares = [weight * sites.points() for weight, sites in zip(weights[1], frame.sites, strict=True)]
         half = sum(
@@ -177,4 +177,4 @@ class ThreePointLink(SmoothLink):
             half += dot(
                 shares[leg + 1].T * frame.masses[leg + 1][None], einsum("ji,jid->jd", given_end, earlier)
             )
-        return half + half.T
+        return jnp.stack(list(map(dot, frame.masses, shares))).sum(axis=0), half + half.T

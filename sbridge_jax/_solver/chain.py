@@ -14,6 +14,7 @@ from .._arrays import Flag, Scalar, dot, split_like
 from .._kernels.base import LEAST_RATIO, Summary, Vector
 from .._kernels.steps import Message, Step, log_sum_hidden
 from .krylov import Effort, Krylov, visible
+from .slack import Slack, tilted
 from .system import Linearised, Potentials, Prepared, Sweep, System, excess, flat_value, rounding_error
 
 
@@ -106,7 +107,7 @@ class Chain(System):
                 )
                 noise = sum(
                     rounding_error(*both).sum()
-                    for both in zip(self.masses, found.potentials[:count], strict=True)
+                    for both in zip(found.weights[:count], found.potentials[:count], strict=True)
                 )
                 return Sweep(
                     step=step,
@@ -183,6 +184,29 @@ def _exact_where_faint(found: Residuals) -> Potentials:
 class Path(Chain):
     """Minimise the KL divergence of the law of the whole path. Messages pass backward, then forward."""
 
+    slacks: tuple[Slack | None, ...] = ()  # none, or one for each snapshot
+
+    def _each_slack(self) -> tuple[Slack | None, ...]:
+        return self.slacks or (None,) * len(self.masses)
+
+    def _heated(self, heat: Scalar) -> "Path":
+        steps = tuple(step.heated(heat) for step in self.steps)
+        slacks = tuple(slack and slack.heated(heat) for slack in self.slacks)
+        return Path(steps, self.snapshots, self.level, self.summary, slacks)
+
+    def unknown(self, potentials: Potentials) -> Vector:
+        return self._centred(potentials)
+
+    def recentred(self, unknown: Vector, heat: Scalar) -> Vector:
+        return self._heated(heat)._centred(split_like(self.masses, unknown)) if self.slacks else unknown
+
+    def _centred(self, potentials: Potentials) -> Vector:
+        # Where mass is given up a potential is huge, and must not enter the mean.
+        parts = zip(potentials, self.masses, self._each_slack(), strict=True)
+        return jnp.concatenate(
+            [u - dot(tilted(a, -slack.softmin(u, a)[1]) if slack else a, u) for u, a, slack in parts]
+        )
+
     @property
     def damping(self) -> float:
         # The first snapshot is matched exactly. By convexity the others' projections can be averaged.
@@ -201,7 +225,11 @@ class Path(Chain):
             ::-1
         ]
         if normalise:
-            potentials = -log_sum_hidden(behind[0], weights[0]) - self.level, *potentials[1:]
+            first = exact = -log_sum_hidden(behind[0], weights[0]) - self.level
+            if slack := self._each_slack()[0]:
+                first = (exact - slack.give * slack.offset) / (1 + slack.give)
+                first -= log_sum_hidden((first - exact)[None], self.masses[0])
+            potentials = first, *potentials[1:]
         legs = list(zip(self.steps, potentials, weights, self.masses, strict=False))
         first = jnp.zeros_like(behind[0]) + self.level
         return (
@@ -222,20 +250,50 @@ class Path(Chain):
             for k in range(len(self.steps))
         )
 
-    def residuals(self, potentials: Potentials, normalise: bool) -> Residuals:
+    def _shares(self, potentials: Potentials, normalise: bool) -> tuple[Potentials, Potentials]:
         potentials, ahead, behind = self._messages(potentials, normalise)
         parts = zip(potentials, ahead, behind, self.hidden_weights(), strict=True)
-        logs = tuple(log_sum_hidden((one + other) + u[:, None], weights) for u, one, other, weights in parts)
-        projections = tuple(-log for log in logs)
-        gradients = tuple(map(excess, self.masses, projections))
-        weights = (
-            self.masses
-            if normalise
-            else jax.tree.map(lambda m, log: m * bounded_ratio(log), self.masses, logs)
-        )
-        return Residuals(
-            potentials, logs, weights, gradients, projections, tuple(jnp.abs(g).sum() for g in gradients)
-        )
+        return potentials, tuple(log_sum_hidden((one + other) + u[:, None], w) for u, one, other, w in parts)
+
+    def log_shares(self, potentials: Potentials) -> Potentials:
+        """Each marginal over its mass."""
+        return self._shares(potentials, normalise=False)[1]
+
+    def residuals(self, potentials: Potentials, normalise: bool) -> Residuals:
+        potentials, shares = self._shares(potentials, normalise)
+        rows = []
+        for mass, potential, log, slack in zip(
+            self.masses, potentials, shares, self._each_slack(), strict=True
+        ):
+            if slack:
+                tilt = slack.softmin(potential, mass)[1]
+                target = tilted(mass, -tilt)
+                gradient, log, projection = (
+                    tilted(mass, log) - target,
+                    log + tilt,
+                    -(log + tilt) / (1 + slack.give),
+                )
+            else:
+                target, gradient, projection = mass, excess(mass, -log), -log
+            weight = target if normalise else target * bounded_ratio(log)
+            rows.append((log, weight, gradient, projection, jnp.abs(gradient).sum()))
+        return Residuals(potentials, *zip(*rows, strict=True))
+
+    def value(self, potentials: Potentials) -> Scalar:
+        parts = zip(potentials, self.masses, self._each_slack(), strict=True)
+        return jnp.stack([slack.softmin(u, a)[0] if slack else dot(a, u) for u, a, slack in parts]).sum()
+
+    def total(self, potentials: Potentials) -> Scalar:
+        return tilted(self.masses[0], self.log_shares(potentials)[0]).sum()
 
     def expansion(self) -> tuple[Scalar, Flag]:
-        return flat_value(self.summary)
+        value, flat = flat_value(self.summary)
+        for mass, slack in zip(self.masses, self._each_slack(), strict=True):
+            if slack:
+                # Here the series is only of first order.
+                size = self.summary.largest + jnp.where(mass > 0, jnp.abs(slack.offset), 0).max()
+                value, flat = (
+                    value + dot(mass, slack.offset),
+                    flat & (size < 3 * jnp.finfo(mass.dtype).eps ** 0.5),
+                )
+        return value, flat

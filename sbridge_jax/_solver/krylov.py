@@ -46,8 +46,9 @@ class Krylov(NamedTuple):
         rhs: Vector,
         blocks: Sequence[Vector],
         returns: Callable[[], Vector] | None,
+        singular: bool = True,
     ) -> tuple[Vector, Effort]:
-        """Solve operator(x) = rhs, leaving out a constant in each block.
+        """Solve operator(x) = rhs, leaving out a constant in each block if it is `singular`.
 
         `blocks` holds the weights under which the operator is self-adjoint. Its diagonal is 1 - returns().
         """
@@ -61,7 +62,8 @@ class Krylov(NamedTuple):
 
         def deflate(vector: Vector) -> Vector:
             parts = zip(blocks, split_like(blocks, vector), strict=True)
-            return jnp.where(occupied, jnp.concatenate([x - (w * x).sum() / w.sum() for w, x in parts]), 0)
+            centred = jnp.concatenate([x - (w * x).sum() / w.sum() for w, x in parts])
+            return jnp.where(occupied, centred if singular else vector, 0)
 
         def conjugate(state: _State, residual: Vector) -> _State:
             scaled = residual / diagonal

@@ -102,7 +102,7 @@ def iterate(system: System, settings: Settings, start: Potentials | None) -> Sol
         stage = state.stage._replace(solution=solution, correction=jnp.zeros_like(unknown))
         stage = lax.while_loop(lambda stage: batch_max(stage.solution.status == SWEEP), advance, stage)
 
-        reached = state.unknown + stage.correction
+        reached = system.recentred(state.unknown + stage.correction, state.heat)
         cooling, reheating = (due & (stage.solution.status == code) for code in (COOL, REHEAT))
         # In units of cost the answer is nearly linear in the heat, so extrapolate to the next.
         answer = reached * state.heat

@@ -32,7 +32,7 @@ class Pair(System):
         return self.a, self.b
 
     def unknown(self, potentials: Potentials) -> Vector:
-        return potentials[1] - dot(self.b, potentials[1])
+        return potentials[1] - self.kernel.closed * dot(self.b, potentials[1])
 
     def prepare(self) -> Prepared:
         a, b = self.masses
@@ -61,6 +61,8 @@ class Pair(System):
                     maxima=[jnp.abs(step)],
                     flags=[g + log_mass(b) > absorbed.span],
                 )
+                if not self.kernel.closed:
+                    drift = surplus = 0
                 in_range = ~low & ~high & jnp.isfinite(error)
                 row_error = jnp.abs(excess(a, -f - absorbed.log_pull(matched))).sum()
                 unbounded = in_range & (row_dual + dual > ceiling)
@@ -100,6 +102,7 @@ class Pair(System):
                 rhs[0] - means.of_rows(rhs[1]),
                 (self.a * means.ratios[0],),
                 means.returns,
+                self.kernel.closed,
             )
             return (f, rhs[1] - means.of_columns(f)), effort
 
@@ -113,6 +116,9 @@ class Pair(System):
             return exact_f, jnp.where(visible(b), g, -kernel.transpose().log_apply(exact_f, a))
 
         return lax.cond(batch_max(~(visible(a).all() & visible(b).all())), fill, lambda: potentials)
+
+    def value(self, potentials: Potentials) -> Scalar:
+        return super().value(potentials) - self.kernel.arrivals(potentials[1], self.b)
 
     def expansion(self) -> tuple[Scalar, Flag]:
         return flat_value(self.kernel.summary(*self.masses))

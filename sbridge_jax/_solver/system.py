@@ -81,6 +81,10 @@ class System(eqx.Module):
     def complete(self, potentials: Potentials) -> Potentials:
         """The potentials with their exact values where there is next to no mass, as derivatives need."""
 
+    def recentred(self, unknown: Vector, heat: Scalar) -> Vector:
+        """The unknown, less any constant that a stage has let grow."""
+        return unknown
+
     def blank(self) -> Potentials:
         """Potentials of zero: first one for each snapshot, then any that tie hidden coordinates together."""
         return tuple(jnp.zeros_like(mass) for mass in self.masses)

@@ -167,11 +167,11 @@ def test_fitting_epsilon(reference):
 
 def test_refusals():
     clouds = list(map(sb.Cloud, POINTS))
-    with pytest.raises(sb.BridgeError, match="inertial_resolution"):
+    with pytest.raises(sb.BridgeError, match="sb.resolution"):
         solve("inertial", epsilon=0.01)
     with pytest.raises(ValueError, match="mass of marginals.1."):
         solve("inertial", masses=[A, -B, *MASSES[2:]])
-    with pytest.raises(ValueError, match="inertial_resolution"):
+    with pytest.raises(ValueError, match="sb.resolution"):
         jax.jit(lambda e: sb.solve(clouds, sb.Inertial(e)).cost)(1.0)
     for snapshots, reference in (
         (clouds, sb.Inertial(1e-9)),

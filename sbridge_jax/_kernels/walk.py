@@ -1,0 +1,200 @@
+"""Diffusion that is killed on its way, as many short steps on an even lattice.
+
+A step moves along each axis in turn, so a wall on its line stops it however thin that is. Every other step
+takes the axes in reverse, which makes the kernel symmetric and of second order in time.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.tree_util import Partial
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from .._arrays import LOG_ZERO, Scalar, dot, inverse_cdf, log_mass, map_tiles
+from .._sites import Lattice
+from .base import Absorbed, Kernel, Summary, Vector, unabsorbed
+from .gaussian import gaussian
+from .logsum import with_mass
+
+Field = Float[Array, "..."]  # on the lattice
+Band = Float[Array, "offsets ..."]
+
+
+class Layout(NamedTuple):
+    """The static sizes of a walk. Lengths are counted in nodes of its lattice."""
+
+    steps: int  # even
+    reach: int  # the longest move in a step
+    margin: int  # beyond the grid
+    split: int  # nodes to a cell on each axis; odd, so that one is at its centre
+
+    def shape(self, cells: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple(count * self.split + 2 * self.margin for count in cells)
+
+    def terms(self, cells: tuple[int, ...]) -> float:
+        return float(self.steps) * len(cells) * (2 * self.reach + 1) * math.prod(self.shape(cells))
+
+
+def tolls(line: Band) -> Band:
+    """What a move from the middle of a line pays for a ridge higher than both of its ends."""
+    reach = len(line) // 2
+
+    def outward(values: Array) -> Array:
+        return jnp.concatenate([jnp.cumsum(values[reach::-1], 0)[:0:-1], jnp.cumsum(values[reach:], 0)])
+
+    walls = line == jnp.inf
+    line = jnp.where(walls, 0, line)
+    lengths = jnp.abs(jnp.arange(-reach, reach + 1, dtype=line.dtype)).clip(1)
+    middle = line[reach][None]
+    mean = (outward(line) - (middle + line) / 2) / lengths.reshape(-1, *(1,) * (line.ndim - 1))
+    ridge = jnp.where(np.arange(len(line)).reshape(lengths.shape + (1,) * (line.ndim - 1)) == reach, 0, mean)
+    ridge = jax.nn.relu(ridge - jnp.maximum(middle, line))
+    # To first order a low ridge is already paid for, by the paths that land on it.
+    return jnp.where(outward(walls) > 0, -LOG_ZERO, ridge * (ridge / (1 + ridge)))
+
+
+def _band(field: Array, axis: int, reach: int, mode: str) -> Array:
+    """For each offset, the field shifted along `axis`, which comes next."""
+    front = jnp.moveaxis(field, axis, 0)
+    beyond = {"constant_values": LOG_ZERO} if mode == "constant" else {}
+    padded = jnp.pad(front, [(reach, reach)] + [(0, 0)] * (field.ndim - 1), mode, **beyond)
+    return padded[np.arange(2 * reach + 1)[:, None] + np.arange(len(front))[None]]
+
+
+def move(field: Field, axis: int, log_weights: Band) -> Field:
+    terms = _band(field, axis, len(log_weights) // 2, "constant") + log_weights
+    top = lax.stop_gradient(terms).max(axis=0)
+    sums = jnp.exp(terms - top[None]).reshape(len(terms), -1).sum(axis=0).reshape(top.shape)
+    return jnp.moveaxis(jnp.maximum(top + jnp.log(sums), LOG_ZERO), 0, axis)
+
+
+class Walk(Kernel):
+    """The probability of walking from the centre of one cell to that of another, and surviving."""
+
+    killing: Field  # in one step: at least 0, and inf in a wall
+    spreads: Float[Array, " d"]  # of one step, in nodes
+    layout: Layout = eqx.field(static=True)
+    cells: tuple[int, ...] = eqx.field(static=True)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return math.prod(self.cells), math.prod(self.cells)
+
+    @property
+    def _centres(self) -> tuple[slice, ...]:
+        _, _, margin, split = self.layout
+        return tuple(slice(margin + split // 2, margin + count * split, split) for count in self.cells)
+
+    @property
+    def _order(self) -> list[int]:
+        axes = list(range(len(self.cells)))
+        return axes + axes[::-1]
+
+    def log_weights(self, length: Scalar | float = 1.0, reach: int = 0) -> list[Band]:
+        """For each axis, those of a step that is `length` times as long as the others."""
+        reach, weights = reach or self.layout.reach, []
+        offsets = jnp.arange(-reach, reach + 1, dtype=self.spreads.dtype)
+        killing = jnp.where(self.killing == jnp.inf, 0, self.killing) * length
+        for axis, spread in enumerate(self.spreads):
+            line, walls = (_band(field, axis, reach, "edge") for field in (killing, self.killing == jnp.inf))
+            free = jax.nn.log_softmax(-(offsets**2) / (2 * spread**2 * length))
+            paid = (line + line[reach][None]) / (2 * len(self.cells)) + tolls(jnp.where(walls, jnp.inf, line))
+            weights.append(free.reshape(-1, *(1,) * killing.ndim) - paid)
+        return weights
+
+    def _walk(self, log_weight: Vector, weights: list[Band], keep: bool) -> tuple[Field, Any]:
+        def two_steps(field: Field, _: None) -> tuple[Field, Array | None]:
+            fields = [field]
+            for axis in self._order:
+                fields.append(move(fields[-1], axis, weights[axis]))
+            return fields[-1], jnp.stack(fields[:-1]) if keep else None
+
+        start = jnp.full_like(self.killing, LOG_ZERO).at[self._centres].set(log_weight.reshape(self.cells))
+        return lax.scan(jax.checkpoint(two_steps), start, length=self.layout.steps // 2)
+
+    def fields(self, log_weight: Vector) -> Float[Array, "moves ..."]:
+        """The log weights on the lattice at the start, and after the move along each axis of each step."""
+        last, earlier = self._walk(log_weight, self.log_weights(), keep=True)
+        return jnp.concatenate([earlier.reshape(-1, *last.shape), last[None]])
+
+    def log_sum(self, log_weight: Vector) -> Vector:
+        return self._walk(log_weight, self.log_weights(), keep=False)[0][self._centres].ravel()
+
+    def log_matrix(self) -> Float[Array, "n m"]:
+        def column(index: Array) -> Vector:
+            return self.log_sum(log_mass((jnp.arange(self.shape[0]) == index).astype(self.spreads.dtype)))
+
+        width = (2 * self.layout.reach + 1) * self.killing.size
+        matrix = map_tiles(jax.vmap(column), jnp.arange(self.shape[0]), width)
+        return jnp.where(matrix > LOG_ZERO / 2, matrix, -jnp.inf)
+
+    def log_apply(self, potential: Float[Array, " m"], mass: Float[Array, " m"]) -> Float[Array, " n"]:
+        total = with_mass(Partial(Walk.log_sum, self), potential, mass)
+        return jnp.where(total > LOG_ZERO / 2, total, 0)
+
+    def transpose(self) -> "Walk":
+        return self
+
+    def heated(self, heat: Scalar) -> "Walk":
+        return Walk(self.killing / heat, self.spreads * jnp.sqrt(heat), self.layout, self.cells)
+
+    def summary(self, a: Float[Array, " n"], b: Float[Array, " m"]) -> Summary:
+        steps, reach, _, split = self.layout
+        units = split / (self.spreads * math.sqrt(steps))
+        sites = Lattice(tuple(jnp.arange(n, dtype=a.dtype) - (n - 1) / 2 for n in self.cells)).scaled(units)
+        free, walls = gaussian(sites, sites).summary(a, b), self.killing == jnp.inf
+        dearest = ((reach / self.spreads) ** 2 / 2 + jnp.log(2 * reach + 1)).sum()
+        dearest += (1 + len(self.cells)) * jnp.where(walls, 0, self.killing).max()
+        # Every move rounds the potentials again.
+        blur = math.sqrt(steps * len(self.cells)) * (16 + 2 * jnp.abs(lax.stop_gradient(free.mean)))
+        return Summary(free.mean, free.variance, lax.stop_gradient(steps * dearest), walls.any(), blur)
+
+    def absorb(self, g: Float[Array, " m"], a: Float[Array, " n"], b: Float[Array, " m"]) -> Absorbed:
+        cut_off = jax.vmap(lambda here, there: (here > 0) & (self.log_sum(log_mass(there)) < LOG_ZERO / 2))
+        stranded = cut_off(jnp.stack([a, b]), jnp.stack([b, a])).any()
+        return unabsorbed(self.log_apply, self.log_apply, a, b)._replace(stranded=stranded)
+
+    def strain(self, f: Vector, g: Vector, a: Vector, b: Vector) -> Scalar:
+        """How many times a path of this plan makes the longest move that it can, on average."""
+        weights = self.log_weights()
+        longest = [jnp.zeros_like(each).at[:: len(each) - 1].set(1) for each in weights]
+
+        def walk(weights: list[Band]) -> Vector:
+            return self._walk(g + log_mass(b), weights, keep=False)[0][self._centres].ravel()
+
+        total, count = jax.jvp(walk, (weights,), (longest,))
+        return dot(jnp.exp(jnp.minimum(f + total + log_mass(a), 0)), count)
+
+    def routes(
+        self, key: PRNGKeyArray, rows: Int[Array, " num"], log_weight: Vector
+    ) -> tuple[Int[Array, " num"], Int[Array, "moves num"]]:
+        """`draw`, and the flat index of the node at the start and after every move."""
+        lattice, reach, weights = self.killing.shape, self.layout.reach, self.log_weights()
+        offsets = jnp.arange(-reach, reach + 1, dtype=jnp.int32)
+
+        def two_steps(nodes: Array, ahead: tuple[Array, Array]) -> tuple[Array, Array]:
+            visited = [nodes]
+            for axis, field, uniform in zip(self._order, ahead[0], ahead[1], strict=True):
+                odds = _band(field, axis, reach, "constant") + weights[axis]
+                odds = jnp.moveaxis(odds, (0, 1), (-1, axis)).reshape(-1, len(offsets))
+                chosen = inverse_cdf(odds[visited[-1]], jax.random.uniform(uniform, nodes.shape, odds.dtype))
+                visited.append(visited[-1] + offsets[chosen] * math.prod(lattice[axis + 1 :]))
+            return visited[-1], jnp.stack(visited[1:])
+
+        rounds = self.layout.steps // 2, len(self._order)
+        ahead = self.fields(log_weight)[-2::-1].reshape(*rounds, *lattice)
+        centres = jnp.arange(self.killing.size, dtype=jnp.int32).reshape(lattice)[self._centres].ravel()
+        keys = jax.random.split(key, rounds)
+        last, visited = lax.scan(two_steps, centres[rows], (ahead, keys))
+        nodes = jnp.concatenate([centres[rows][None], visited.reshape(-1, len(rows))])
+        return jnp.searchsorted(centres, last), nodes
+
+    def draw(
+        self, key: PRNGKeyArray, rows: Int[Array, " num"], log_weight: Float[Array, " m"]
+    ) -> Int[Array, " num"]:
+        return self.routes(key, rows, log_weight)[0]
