@@ -45,21 +45,32 @@ def interstate(folder):
 
 
 def colloids(folder):
-    """Pairs of frames one second apart, each fitted by itself."""
+    """Every pair of frames one second apart, each fitted by itself."""
     tracks = pd.read_csv(folder / "tracks.csv").set_index(["frame", "particle"])
-    rows = []
-    for frame in range(0, tracks.index.levels[0].max() - 23, 72):
+    most, found = tracks.groupby("frame").size().max(), []
+
+    def padded(points):  # to one size, so that every fit shares its compiled code
+        return sb.Cloud(np.pad(points, ((0, most - len(points)), (0, 0))), np.arange(most) < len(points))
+
+    for frame in range(0, tracks.index.levels[0].max() - 23, 24):
         before, after = tracks.loc[frame], tracks.loc[frame + 24]
         both = before.index.intersection(after.index)
-        same, seen = (
-            [sb.Cloud(each) for each in pair]
-            for pair in ((before.loc[both], after.loc[both]), (before, after))
-        )
-        closed = [sb.fit(clouds, sb.Brownian(1.0), sb.NoDrift()).reference.epsilon for clouds in (same, seen)]
-        opened = sb.fit(seen, sb.BirthDeath(sb.Brownian(1.0), 0.1, 0.1), sb.NoDrift()).reference
-        values = ((after - before).dropna() ** 2).to_numpy().mean(), *closed, opened.motion.epsilon
-        rows.append([f"{frame} and {frame + 24}", *(f"{value:.3g}" for value in values)])
-    return rows
+        same, seen = [padded(before.loc[both]), padded(after.loc[both])], [padded(before), padded(after)]
+        closed = [sb.fit(clouds, sb.Brownian(1.0), sb.NoDrift()).reference for clouds in (same, seen)]
+        opened = sb.fit(seen, sb.BirthDeath(sb.Brownian(1.0), 0.1, 0.1), sb.NoDrift()).reference.motion
+        tracked = ((after - before).dropna() ** 2).to_numpy().mean()
+        found.append([tracked, *(reference.epsilon for reference in (*closed, opened))])
+    found = np.array(found, float)
+    names = (
+        "Tracked",
+        "The same particles in both frames",
+        "All particles, closed",
+        "All particles, `BirthDeath`",
+    )
+    return [
+        [name, f"{values.mean():.3g}", f"{min(values / found[:, 0]):.2f} to {max(values / found[:, 0]):.2f}"]
+        for name, values in zip(names, found.T, strict=True)
+    ]
 
 
 def main():
@@ -71,13 +82,7 @@ def main():
         ["Reference", "Moving in 2019", "Score on movers"], interstate(folder / "us_state_migration")
     )
     print(moves, flush=True)
-    header = [
-        "Frames",
-        "Tracked ε, µm²/s",
-        "The same particles",
-        "All seen, closed",
-        "All seen, `BirthDeath`",
-    ]
+    header = ["Colloids", "Mean ε, µm²/s", "Over the tracked value, pair by pair"]
     print(frames := table(header, colloids(folder / "colloids_brownian")))
     publish("populations", f"{moves}\n\n{frames}")
 

@@ -1,6 +1,7 @@
 """Maximum likelihood for the parameters of a reference."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -141,13 +142,13 @@ def fit(
     chart, dtype = objective.chart, objective.problem.dtype
     with tqdm(desc="Fitting", unit=" solves", disable=not progress) as bar:
 
-        def evaluate(coordinates: np.ndarray, init: Bridge) -> Point:
+        def evaluate(coordinates: np.ndarray, init: Bridge, slope: bool = True) -> Point:
             nonlocal objective
             try:
                 objective = objective.sized_for(coordinates)
             except TooLarge:
                 return Point(coordinates, math.inf, np.zeros_like(coordinates), init)
-            (loss, bridge), gradient = _evaluate(coordinates.astype(dtype), objective, init._starts())
+            (loss, bridge), gradient = _evaluate(coordinates.astype(dtype), objective, init._starts(), slope)
             usable = bool(bridge.converged) and np.isfinite(np.append(gradient, loss)).all()
             bar.set_postfix_str(f"loss {float(loss):.6g}", refresh=False)
             bar.update()
@@ -212,10 +213,13 @@ def _first_point(search: Search, objective: _Objective) -> Point:
     shapes = eqx.filter_eval_shape(hot.solve, start.astype(objective.problem.dtype), None)[0]
     blank = jax.tree.map(lambda leaf: jnp.asarray(np.zeros(leaf.shape, leaf.dtype)), shapes)
     point = Point(start, math.inf, start, blank)
+    # Each new resolution is compiled afresh, and a value compiles far sooner than a gradient.
+    sized = objective.problem.reference.has_sizes
+    scanner = search._replace(evaluate=functools.partial(search.evaluate, slope=not sized))
     for axis in np.flatnonzero(search.logarithmic & objective.chart.scalar):
-        point = search.scan(point.coordinates, point.warm, int(axis))
-    if point.loss == math.inf:
-        point = search.evaluate(start, blank)
+        point = scanner.scan(point.coordinates, point.warm, int(axis))
+    if sized or point.loss == math.inf:
+        point = search.evaluate(start if point.loss == math.inf else point.coordinates, point.warm)
     if point.loss < math.inf:
         return point
     # Nothing worked. Run the start again so that it says why.
@@ -248,8 +252,10 @@ def _refine(
 
 @eqx.filter_jit
 def _evaluate(
-    coordinates: Coordinates, objective: _Objective, starts: list[Start]
+    coordinates: Coordinates, objective: _Objective, starts: list[Start], slope: bool
 ) -> tuple[tuple[Scalar, Bridge], Coordinates]:
+    if not slope:
+        return objective.loss(coordinates, starts), jnp.zeros_like(coordinates)
     return jax.value_and_grad(objective.loss, has_aux=True)(coordinates, starts)
 
 

@@ -24,7 +24,7 @@ class Point(NamedTuple):
 
 
 class Search(NamedTuple):
-    evaluate: Callable[[np.ndarray, Any], Point]
+    evaluate: Callable[..., Point]  # of the coordinates and a warm start
     logarithmic: np.ndarray
     eps: float
 
