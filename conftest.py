@@ -7,9 +7,12 @@ import jax
 import numpy as np
 import pytest
 
+os.environ["MPLBACKEND"] = "agg"
 jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_num_cpu_devices", 4)
 # The tests' problems are small, so nearly all of their time goes on generating machine code.
-quick = "--xla_backend_optimization_level=0"
+quick = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+quick += " --xla_cpu_parallel_codegen_split_count=1"
 if jax.__version_info__ < (0, 11):
     quick += " --xla_cpu_use_fusion_emitters=false"
 os.environ.setdefault("XLA_FLAGS", quick)
@@ -33,6 +36,24 @@ def dtype(request):
 def float64():
     with jax.enable_x64(True):
         yield
+
+
+@pytest.fixture
+def streaming(monkeypatch):
+    """A function that makes kernels of over 4,096 entries stream, in small blocks, until the test ends."""
+
+    def start(**sizes):
+        monkeypatch.setattr(
+            _hardware, "CPU", _hardware.CPU._replace(**{"dense": 2**12, "height": 16} | sizes)
+        )
+        monkeypatch.setattr("sbridge_jax._kernels.streamed.BLOCK", 16)
+        monkeypatch.setattr("sbridge_jax._kernels.streamed._WIDTHS", 2)
+        jax.clear_caches()
+
+    from sbridge_jax import _hardware
+
+    yield start
+    jax.clear_caches()
 
 
 @pytest.fixture

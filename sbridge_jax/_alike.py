@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int
 
+from . import _control
 from ._arrays import Tree
 
 
@@ -57,7 +58,7 @@ def selector(items: Sequence[Any]) -> Callable[[Callable[[Any], Any], Int[Array,
                 return lambda: function(stack)
             return lambda: function(_unstack(stack, jnp.argmax(jnp.array(indices) == index)))
 
-        return lax.switch(group_of[index], list(map(branch, groups, stacks)))
+        return _control.switch(group_of[index], list(map(branch, groups, stacks)))
 
     return apply
 
@@ -80,6 +81,6 @@ def scan_alike(function: Callable[[Tree, Any], Tree], first: Tree, items: Sequen
         if len(indices) == 1:
             results.append(function(results[-1], items[indices[0]]))
         else:
-            stacked = lax.scan(carry_and_keep, results[-1], _stack(items, indices))[1]
+            stacked = _control.scan(carry_and_keep, results[-1], _stack(items, indices))[1]
             results += [_unstack(stacked, position) for position in range(len(indices))]
     return results

@@ -11,15 +11,15 @@ from jax import lax
 from jax.core import Tracer
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
+from . import _control
+from ._hardware import replicated, sizes
+
 Tree = TypeVar("Tree")
 Scalar = Float[Array, ""]
 Flag = Bool[Array, ""]
 
 # Stands for log 0. Being finite, it can be subtracted from itself and differentiated.
 LOG_ZERO = -1e30
-
-# The most numbers that one tile of a streamed computation holds.
-TILE = 2**20
 
 
 def as_float(value: Any, name: str) -> Any:
@@ -33,6 +33,7 @@ def as_float(value: Any, name: str) -> Any:
                 value = np.asarray(value.tolist(), float)
         except (TypeError, ValueError) as error:
             raise TypeError(f"{name} must be an array of real numbers: {error}") from None
+    value = replicated(value)
     if jnp.issubdtype(value.dtype, jnp.complexfloating):
         raise TypeError(f"{name} must be real, but is complex.")
     if not jnp.issubdtype(value.dtype, jnp.floating):
@@ -160,12 +161,14 @@ def sum_tiles(function: Callable[[Any], Array], rows: Any, width: int) -> Array:
         return function(rows)
     one = jax.eval_shape(function, jax.tree.map(lambda leaf: leaf[0], tiles))
     add = jax.checkpoint(function)
-    return lax.scan(lambda total, tile: (total + add(tile), None), jnp.zeros(one.shape, one.dtype), tiles)[0]
+    return _control.scan(
+        lambda total, tile: (total + add(tile), None), jnp.zeros(one.shape, one.dtype), tiles
+    )[0]
 
 
 def _tiles(rows: Any, width: int, padding: str) -> Any:
     size = jax.tree.leaves(rows)[0].shape[0]
-    count = min(size, -(-size * width // TILE))
+    count = min(size, -(-size * width // sizes().tile))
     if count <= 1:
         return None
     height = -(-size // count)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, PRNGKeyArray
 
+from .. import _control
 from .._alike import selector
 from .._arrays import Split, choose, draw_many, log_mass
 from .._failures import Fault, Status, Verdict
@@ -48,7 +49,7 @@ def sample(bridge: Any, key: PRNGKeyArray, num: int, times: Split) -> tuple[Arra
     order = jnp.lexsort((place.moment.passed, place.leg))
     moments = jax.tree.map(lambda part: part[order], (place.leg, place.moment))
     start = jnp.zeros_like(knots[0]), jnp.int32(-1), departure
-    paths = lax.scan(advance, start, (jax.random.split(path_key, len(order)), *moments))[1][
+    paths = _control.scan(advance, start, (jax.random.split(path_key, len(order)), *moments))[1][
         jnp.argsort(order)
     ]
     # Through the data exactly, and not only to rounding.

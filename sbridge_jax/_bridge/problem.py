@@ -10,6 +10,7 @@ from jax import lax
 
 from .._arrays import Scalar, Split, repair
 from .._failures import Fault, Status
+from .._hardware import replicated
 from .._kernels.base import Vector
 from .._references.base import Reference, Terms
 from .._snapshots import Snapshot, Soft, as_snapshot
@@ -87,5 +88,5 @@ def as_problem(marginals: Any, reference: Any, times: Any, names: Sequence[str] 
         differs = eqx.is_inexact_array(leaf) and (leaf.dtype != dtype or getattr(leaf, "weak_type", False))
         return lax.convert_element_type(leaf, dtype) if differs else leaf
 
-    snapshots, reference, penalties = jax.tree.unflatten(structure, map(cast, leaves))
+    snapshots, reference, penalties = jax.tree.unflatten(structure, map(cast, map(replicated, leaves)))
     return Problem(snapshots, reference, as_times(times, len(snapshots), dtype), names, None, penalties)

@@ -32,6 +32,7 @@ class Absorbed(NamedTuple):
     `log_pull` maps a potential on the columns to the log of its mass-weighted sum along each row, and
     `log_push` goes the other way. Both are exact while no log of a mass-weighted input exceeds `span`
     and no log of a row's sum falls below `-span`. `returns` takes f, g and the g that would match b.
+    A kernel that has a `sweep` does both applies at the price of one, and its `returns` needs that f.
     """
 
     row: Vector
@@ -41,6 +42,17 @@ class Absorbed(NamedTuple):
     returns: Callable[[Vector, Vector, Vector], Vector] | None  # Σ_i plan_ij² / a_i b_j, if that is cheap
     span: float
     stranded: Flag  # some mass has nowhere to go, or nowhere to come from
+    sweep: Callable[[Vector], tuple[Vector, Vector]] | None = None  # from g, the f and the g that match
+
+
+class Coarse(NamedTuple):
+    """A problem on fewer sites, whose answer is a good start."""
+
+    kernel: "Kernel"
+    a: Vector
+    b: Vector
+    lift: "Kernel"  # from its rows to the columns of the whole problem
+    blur: Scalar  # the heat below which merging the sites shows
 
 
 # Ratios are near 1 at a solution. The bound keeps the derivatives of a failed solve finite.
@@ -54,6 +66,7 @@ class Means(NamedTuple):
     of_columns: Callable[[Vector], Vector]
     ratios: tuple[Vector, Vector]  # of the plan's marginals to the masses
     returns: Callable[[], Vector] | None = None  # the diagonal of `of_rows` after `of_columns`, if cheap
+    round_trip: Callable[[Vector], Vector] | None = None  # that product itself, if it costs less than the two
 
 
 class Tilted(NamedTuple):
@@ -148,6 +161,15 @@ class Kernel(Coupling):
     def shared(self) -> "Kernel":
         """The form to iterate on when many problems use this kernel at once."""
         return self
+
+    def coarsened(self, a: Vector, b: Vector) -> Coarse | None:
+        """A smaller problem, if it pays to solve one first."""
+        return None
+
+    @property
+    def brief(self) -> bool:
+        """Whether an apply is so short that an accelerator should do several between tests."""
+        return False
 
     @property
     def covers_any_range(self) -> bool:

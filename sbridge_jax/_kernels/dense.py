@@ -1,5 +1,7 @@
 """Kernels held as matrices, on which a sweep is two matrix-vector products."""
 
+import math
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -8,6 +10,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from .._arrays import LOG_ZERO, Scalar, dot, headroom, inverse_cdf, log_mass, map_tiles, unit_mass
 from .._batching import pooled
+from .._hardware import BRIEF
 from .base import Absorbed, Kernel, Means, Summary, Tilted, Vector
 
 LogMatrix = Float[Array, "n m"]
@@ -25,6 +28,10 @@ class Dense(Kernel):
     @property
     def covers_any_range(self) -> bool:
         return not self.plain
+
+    @property
+    def brief(self) -> bool:
+        return math.prod(self.shape) <= BRIEF
 
     @property
     def shape(self) -> tuple[int, int]:

@@ -94,7 +94,7 @@ class Leaky(Kernel):
             column,
             lambda g: row_leak.joined(inner.log_pull(g + column_gap) + row_gap),
             lambda f: column_leak.joined(inner.log_push(f + row_gap) + column_gap),
-            inner.returns and returns,
+            None if inner.sweep else inner.returns and returns,
             inner.span,
             stuck[0] | stuck[1],
         )

@@ -5,10 +5,10 @@ import functools
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.tree_util import Partial
 from jaxtyping import Array
 
+from .. import _control
 from .._arrays import LOG_ZERO, headroom, log_mass
 from .._batching import batch_max
 from .._rules import differentiated_by
@@ -29,7 +29,7 @@ def _empty_cell_term(log_sum: Partial, potential: Array, mass: Array, occupied: 
 def _differentiate_empty_cells(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     def term(log_sum: Partial, potential: Array, mass: Array, occupied: Array) -> Array:
         compute = jax.checkpoint(functools.partial(_empty_cell_term, log_sum, potential, mass))
-        return occupied + lax.cond(batch_max((mass == 0).any()), compute, jnp.zeros_like, occupied)
+        return occupied + _control.cond(batch_max((mass == 0).any()), compute, jnp.zeros_like, occupied)
 
     return eqx.filter_jvp(term, primals, tangents)
 

@@ -18,7 +18,8 @@ from jax import lax
 from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Float
 
-from .._arrays import LOG_ZERO, TILE, dot, einsum, headroom, map_tiles
+from .. import _control
+from .._arrays import LOG_ZERO, dot, einsum, headroom, map_tiles
 from .._batching import batch_max
 
 Lines = Float[Array, "_ lines"]
@@ -29,6 +30,7 @@ Counts = tuple[int, int]  # of blocks on the output's axis and on the input's
 # compiled for every use and derivative, so only the loop has many.
 _LENGTHS, _LOOP_LENGTHS, _CHANGE_LENGTHS = (2**30, 16, 1), (32, 16, 4, 1), (16, 4, 1)
 _FEW_TERMS = 2**14  # too few for blocks to repay their compilation
+_LARGEST_MATRIX = 2**22  # entries, for a pass that is one plain product
 
 
 @functools.partial(jax.jit, static_argnames="lengths")
@@ -49,7 +51,7 @@ def shifted_pass(values: Lines, x: Axis, y: Axis, shifts: Axis | None, counts: t
     choice = batch_max(jnp.argmax(jnp.stack(spans) <= headroom(x.dtype)))
     # Without the checkpoint a derivative would reserve the residuals of every branch.
     branches = [jax.checkpoint(functools.partial(_blocked_pass, each)) for each in counts]
-    return lax.switch(choice, branches, values, x, y, shifts)
+    return _control.switch(choice, branches, values, x, y, shifts)
 
 
 @custom_vmap
@@ -75,7 +77,7 @@ def linearised_pass(values: Lines, x: Axis, y: Axis) -> tuple[Lines, Callable[[L
 
     Each is one plain matrix product, and takes blocks only if underflow may have cost it a digit.
     """
-    if values.size * len(x) <= _FEW_TERMS or len(x) * len(y) > 4 * TILE:
+    if values.size * len(x) <= _FEW_TERMS or len(x) * len(y) > _LARGEST_MATRIX:
         return gaussian_pass(values, x, y, _LOOP_LENGTHS), functools.partial(_exact_change, values, x, y)
     # Both factors are lifted into the upper half of the exponent's range, which would otherwise go unused.
     info = jnp.finfo(values.dtype)
@@ -92,10 +94,10 @@ def linearised_pass(values: Lines, x: Axis, y: Axis) -> tuple[Lines, Callable[[L
 
     def derivative(change: Lines) -> Lines:
         exact = functools.partial(_exact_change, values, x, y, change)
-        return lax.cond(unsafe, exact, lambda: dot(matrix, weights * change) / sums)
+        return _control.cond(unsafe, exact, lambda: dot(matrix, weights * change) / sums)
 
     exact = functools.partial(gaussian_pass, values, x, y, _LOOP_LENGTHS)
-    return lax.cond(unsafe, exact, lambda: top + 2 * jnp.log(jnp.sqrt(sums) / lift)), derivative
+    return _control.cond(unsafe, exact, lambda: top + 2 * jnp.log(jnp.sqrt(sums) / lift)), derivative
 
 
 def _exact_change(values: Lines, x: Axis, y: Axis, change: Lines) -> Lines:

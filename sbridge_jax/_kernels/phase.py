@@ -18,9 +18,10 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from .._arrays import Scalar, inverse_cdf, log_mass, map_tiles
 from .._sites import Lattice, Sites
 from .base import Vector
-from .gaussian import gaussian, log_gaussian
+from .gaussian import whole_gaussian
 from .logsum import with_mass
 from .passes import shifted_pass
+from .squares import log_gaussian
 from .steps import Indices, Message, Step
 
 SHEAR = math.sqrt(6)
@@ -76,12 +77,12 @@ class Phase(Step):
         self, function: Callable[[Array, Vector], Vector], velocities: Lattice, values: Array, sites: Sites
     ) -> Array:
         shifts = velocities.points() * (SHEAR * self.direction)
-        width = gaussian(self.middle, sites).working_size
+        width = whole_gaussian(self.middle, sites).working_size
         return map_tiles(lambda tile: jax.vmap(function)(*tile), (shifts, values), width)
 
     def _to_middle(self, message: Message, mass: Vector) -> Float[Array, "leaving middle"]:
         def spread(shift: Array, values: Vector) -> Vector:
-            return gaussian(self.middle, self.start.map(jnp.add, shift)).log_apply(values, mass)
+            return whole_gaussian(self.middle, self.start.map(jnp.add, shift)).log_apply(values, mass)
 
         return self._each_velocity(spread, self.leaving, message.T, self.start)
 
@@ -109,7 +110,7 @@ class Phase(Step):
             return with_mass(Partial(Phase._axis_by_axis, self), message, masses)
 
         def gather(shift: Array, values: Vector) -> Vector:
-            return gaussian(self.end.map(jnp.subtract, shift), self.middle).log_sum(values)
+            return whole_gaussian(self.end.map(jnp.subtract, shift), self.middle).log_sum(values)
 
         return self._each_velocity(
             gather, self.arriving, self._turn(self._to_middle(message, mass)), self.end

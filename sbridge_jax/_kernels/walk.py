@@ -15,7 +15,8 @@ from jax import lax
 from jax.tree_util import Partial
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from .._arrays import LOG_ZERO, TILE, Scalar, dot, inverse_cdf, log_mass, map_tiles
+from .. import _control
+from .._arrays import LOG_ZERO, Scalar, dot, inverse_cdf, log_mass, map_tiles
 from .._sites import Lattice
 from .base import Absorbed, Kernel, Summary, Vector, unabsorbed
 from .gaussian import gaussian
@@ -72,7 +73,7 @@ def _band(field: Array, axis: int, reach: int, mode: str) -> Array:
 
 def move(field: Field, axis: int, log_weights: Band) -> Field:
     count, reach = len(log_weights), len(log_weights) // 2
-    if log_weights.size <= TILE // 4:
+    if log_weights.size <= 2**18:
         terms = (_band(field, axis, reach, "constant") + log_weights).reshape(count, -1)
         total = jax.nn.logsumexp(terms, axis=0).reshape(log_weights.shape[1:])
     else:
@@ -82,8 +83,10 @@ def move(field: Field, axis: int, log_weights: Band) -> Field:
 
         parts, blank = (_padded(field, axis, reach, "constant"), log_weights), jnp.zeros_like(log_weights[0])
         fixed = lax.stop_gradient(parts)
-        top = lax.fori_loop(0, count, lambda k, top: jnp.maximum(top, term(*fixed, k)), term(*fixed, 0))
-        total = top + jnp.log(lax.fori_loop(0, count, lambda k, s: s + jnp.exp(term(*parts, k) - top), blank))
+        top = _control.fori_loop(0, count, lambda k, top: jnp.maximum(top, term(*fixed, k)), term(*fixed, 0))
+        total = top + jnp.log(
+            _control.fori_loop(0, count, lambda k, s: s + jnp.exp(term(*parts, k) - top), blank)
+        )
     return jnp.moveaxis(jnp.maximum(total, LOG_ZERO), 0, axis)
 
 
@@ -129,7 +132,7 @@ class Walk(Kernel):
             return fields[-1], jnp.stack(fields[:-1]) if keep else None
 
         start = jnp.full_like(self.killing, LOG_ZERO).at[self._centres].set(log_weight.reshape(self.cells))
-        return lax.scan(jax.checkpoint(two_steps), start, length=self.layout.steps // 2)
+        return _control.scan(jax.checkpoint(two_steps), start, length=self.layout.steps // 2)
 
     def fields(self, log_weight: Vector) -> Float[Array, "moves ..."]:
         """The log weights on the lattice at the start, and after the move along each axis of each step."""
@@ -204,7 +207,7 @@ class Walk(Kernel):
         ahead = self.fields(log_weight)[-2::-1].reshape(*rounds, *lattice)
         centres = jnp.arange(self.killing.size, dtype=jnp.int32).reshape(lattice)[self._centres].ravel()
         keys = jax.random.split(key, rounds)
-        last, visited = lax.scan(two_steps, centres[rows], (ahead, keys))
+        last, visited = _control.scan(two_steps, centres[rows], (ahead, keys))
         nodes = jnp.concatenate([centres[rows][None], visited.reshape(-1, len(rows))])
         return jnp.searchsorted(centres, last), nodes
 

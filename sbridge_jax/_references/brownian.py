@@ -19,7 +19,8 @@ from .._arrays import Scalar, Split, as_float, as_parameter, reach
 from .._batching import pooled
 from .._failures import Fault
 from .._kernels.base import Vector
-from .._kernels.gaussian import Pointwise, Separable, gaussian
+from .._kernels.gaussian import gaussian
+from .._kernels.squares import Gaussian
 from .._kernels.walk import Layout
 from .._sites import Sites
 from .._snapshots import Cloud, Grid, Snapshot
@@ -122,7 +123,7 @@ class Brownian(Markov):
 
 def balanced(
     x: Sites, y: Sites, x_variance: PerAxis, y_variance: PerAxis, temperature: Scalar
-) -> tuple[Pointwise | Separable, tuple[Vector, Vector], PerAxis]:
+) -> tuple[Gaussian, tuple[Vector, Vector], PerAxis]:
     """For the action |x - y|² / 2 between centred sites: the kernel, its offsets and the stretch."""
     floor = 1e-6 * (x_variance + y_variance) + jnp.finfo(x_variance.dtype).tiny
     stretch, sigma = ((y_variance + floor) / (x_variance + floor)) ** 0.25, jnp.sqrt(temperature)
@@ -146,7 +147,7 @@ class _View(NamedTuple):
 
 
 class BrownianLink(Diffusion):
-    kernel: Pointwise | Separable
+    kernel: Gaussian
     offsets: tuple[Vector, Vector]
     epsilon: Scalar
     temperature: Scalar  # the variance of a free step, epsilon times the duration

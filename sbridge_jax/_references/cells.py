@@ -13,6 +13,7 @@ from jax import lax
 from jax.scipy.special import ndtr
 from jaxtyping import Array, Float, Int
 
+from .. import _control
 from .._arrays import Scalar, choose, dot, einsum, sum_tiles
 from .._batching import batch_max
 from .._failures import Fault, Status
@@ -143,7 +144,7 @@ class Pairs(eqx.Module):
             def add(total: Masses, index: Array) -> tuple[Masses, None]:
                 return total + _only_if(index < count, lambda: term(index), zeros), None
 
-            return lax.scan(jax.checkpoint(add), zeros, indices)[0]
+            return _control.scan(jax.checkpoint(add), zeros, indices)[0]
 
         side = jnp.arange(_SIDE, dtype=jnp.int32)
         return add_up(lambda first: add_up(at_node, first + side), side * _SIDE) * volumes / count
@@ -171,7 +172,7 @@ class Pairs(eqx.Module):
 
 
 def _only_if(chosen: Array, compute: Callable[[], Masses], zeros: Masses) -> Masses:
-    return jnp.where(chosen, lax.cond(batch_max(chosen), jax.checkpoint(compute), lambda: zeros), 0)
+    return jnp.where(chosen, _control.cond(batch_max(chosen), jax.checkpoint(compute), lambda: zeros), 0)
 
 
 def _nodes_needed(edges: Float[Array, " n"], spread: Scalar) -> Scalar:

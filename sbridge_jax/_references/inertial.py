@@ -12,6 +12,7 @@ from jax import lax
 from jax.core import Tracer
 from jaxtyping import Array, Float
 
+from .. import _control
 from .._arrays import Scalar, as_parameter, dot
 from .._failures import Fault, Status, TooLarge
 from .._kernels.base import Vector
@@ -212,7 +213,7 @@ def _log_mass_at_rest(steps: Sequence[Phase]) -> Scalar:
             law = (middle * jnp.exp(-((z.T + SHEAR * w) ** 2) / 2)).sum(axis=1)
             return law / law.sum(), jnp.log(law.sum())
 
-        total += lax.scan(carry, jnp.ones_like(parts[0][0]), parts)[1].sum()
+        total += _control.scan(carry, jnp.ones_like(parts[0][0]), parts)[1].sum()
     return total
 
 

@@ -10,11 +10,13 @@ from jax import lax
 from jax.scipy.linalg import cho_solve, solve_triangular
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from .. import _control
 from .._arrays import Scalar, Split, as_float, as_parameter, dot, reach, repair
 from .._batching import pooled
 from .._failures import Fault, Status
 from .._kernels.base import Vector
-from .._kernels.gaussian import Pointwise, Separable, gaussian, log_gaussian
+from .._kernels.gaussian import gaussian
+from .._kernels.squares import Gaussian, log_gaussian
 from .._sites import Scatter, Sites
 from .._snapshots import Cloud, Grid, Snapshot
 from .base import Diffusion, Ends, Markov, Moment, Terms, Trip, checked_positive, moments
@@ -138,7 +140,7 @@ class _Flow(NamedTuple):
         step, one = time * 2.0**-_DOUBLINGS, jnp.eye(len(matrix), dtype=matrix.dtype)
         half = matrix * (step / 2)
         first = 2 * dot(half, one + half), one + half, one + half + half.T
-        change, integral, covariance = lax.scan(double, first, length=_DOUBLINGS)[0]
+        change, integral, covariance = _control.scan(double, first, length=_DOUBLINGS)[0]
         return _Flow(one + change, integral * step, covariance * step)
 
 
@@ -177,7 +179,7 @@ class _Motion(eqx.Module):
         covariance = dot(dot(kept, before.covariance), kept.T) + dot(dot(gain, after.covariance), gain.T)
         return Blend(dot(kept, before.transition), gain, self.epsilon * covariance)
 
-    def transition(self, flow: _Flow, x: Sites, y: Sites) -> tuple[Pointwise | Separable, Scalar]:
+    def transition(self, flow: _Flow, x: Sites, y: Sites) -> tuple[Gaussian, Scalar]:
         """The transition density from x to y, as a kernel and the log of its factor."""
         whiten = _whitening(self.epsilon * flow.covariance)
         kernel = gaussian(
@@ -205,7 +207,7 @@ class _Between(Pairs):
     def halfway(self) -> "_Between":
         return eqx.tree_at(lambda s: s.moment, self, Moment(*(jnp.full_like(self.moment.passed, 0.5),) * 2))
 
-    def _whole(self, x: Sites) -> tuple[Pointwise | Separable, Scalar]:
+    def _whole(self, x: Sites) -> tuple[Gaussian, Scalar]:
         return self.motion.transition(_Flow.over(self.motion.matrix, self.motion.duration), x, self.y)
 
     def log_kernel(self, x: Float[Array, "rows d"]) -> Float[Array, "rows m"]:
@@ -225,7 +227,7 @@ class _Between(Pairs):
 
 
 class LinearLink(Diffusion):
-    kernel: Pointwise | Separable
+    kernel: Gaussian
     offsets: tuple[Vector, Vector]
     epsilon: Scalar
     temperature: Scalar

@@ -5,7 +5,8 @@ import math
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .._kernels.gaussian import gaussian, log_gaussian
+from .._kernels.gaussian import gaussian
+from .._kernels.squares import log_gaussian
 from .._sites import Sites
 from .base import Ends
 from .cells import Blend, Pairs

@@ -12,7 +12,7 @@ from .._arrays import Scalar, Tree, as_parameter, dot, einsum, log_mass
 from .._failures import Fault, TooLarge
 from .._kernels.base import Vector
 from .._kernels.dense import Dense
-from .._kernels.gaussian import log_gaussian
+from .._kernels.squares import log_gaussian
 from .._kernels.triple import Features, Triple
 from .._snapshots import Snapshot
 from .._solver.chain import Factors, Path

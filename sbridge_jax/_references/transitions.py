@@ -9,9 +9,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from .. import _control
 from .._arrays import LOG_ZERO, dot, log_mass, map_tiles
 from .._batching import batch_max
 
@@ -48,22 +48,24 @@ def log_transitions(jumps: Square) -> tuple[Square, Bool[Array, "n n"]]:
     count, one = _squarings(jumps.dtype), jnp.eye(len(jumps), dtype=jumps.dtype)
     brief = (jumps - jnp.diag(jumps.sum(axis=1))) * 2.0**-count
     first = one + brief + dot(brief, brief) / 2
-    matrix = lax.scan(_square, first, length=count)[0]
+    matrix = _control.scan(_square, first, length=count)[0]
     least = float(jnp.finfo(jumps.dtype).tiny / jnp.finfo(jumps.dtype).eps) * 2.0**count
     lost = matrix < least
 
     def in_logs() -> Square:
-        return lax.scan(jax.checkpoint(_square_in_logs), log_mass(first), length=count)[0]
+        return _control.scan(jax.checkpoint(_square_in_logs), log_mass(first), length=count)[0]
 
     def bounded() -> Square:
         def widen(_: Array, joined: Square) -> Square:
             return (dot(joined, joined) > 0).astype(joined.dtype)
 
-        joined = lax.fori_loop(0, len(jumps).bit_length(), widen, one + (jumps > 0))
+        joined = _control.fori_loop(0, len(jumps).bit_length(), widen, one + (jumps > 0))
         return jnp.where(joined > 0, math.log(least), LOG_ZERO).astype(jumps.dtype)
 
     exact = len(jumps) <= _MOST_IN_LOGS
-    small = lax.cond(batch_max(lost.any()), in_logs if exact else bounded, lambda: jnp.zeros_like(matrix))
+    small = _control.cond(
+        batch_max(lost.any()), in_logs if exact else bounded, lambda: jnp.zeros_like(matrix)
+    )
     allowed = small > LOG_ZERO / 2
     logs = jnp.where(lost, jnp.where(allowed, small, -jnp.inf), log_mass(matrix))
     return logs, lost & allowed & (not exact)

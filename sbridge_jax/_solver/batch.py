@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_batching import custom_vmap
 
+from .. import _control
 from .loop import OUT_OF_RANGE, Count, Settings, Solution, iterate
 from .system import Potentials, System
 
@@ -40,5 +41,5 @@ def _run_batch(size: int, batched: list[Any], *problem: Any) -> tuple[Solution, 
             retried = jax.vmap(iterate, axes)(*subset)
             return jax.tree.map(lambda old, new: old.at[members].set(new), solution, retried)
 
-        solution = lax.fori_loop(0, -(-pending.sum() // group), retry, solution)
+        solution = _control.fori_loop(0, -(-pending.sum() // group), retry, solution)
     return solution, jax.tree.map(lambda _: True, solution)

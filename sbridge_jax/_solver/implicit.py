@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from .. import _control
 from .._arrays import Flag, Scalar, Tree, split_like
 from .._batching import batch_max
 from .._failures import Fault, Status, Verdict, blank_if
@@ -59,7 +60,8 @@ def implicit_potentials(system: System, anchor: Anchor) -> Potentials:
 
 
 def _differentiate(primals: tuple, tangents: tuple) -> tuple[Potentials, Potentials]:
-    system, anchor = primals
+    # Under `shard_map`, all that a linear solve closes over must be typed alike.
+    (system, anchor), tangents = _control.varying((primals, tangents))
     potentials = _polished_potentials(system, anchor)
     tangent = _guard_masses(tangents[0], anchor)
     ratios, changes = eqx.filter_jvp(lambda system: system.ratios(potentials), (system,), (tangent,))
@@ -100,6 +102,8 @@ def _fail_if(inaccurate: Flag, throw: bool, derivative: Tree) -> Tree:
 
 def _spoil(inaccurate: Flag, throw: bool, tangent: Any) -> Any:
     """A tangent that fails if it is `inaccurate`, unless it is zero: the caller has then masked it out."""
+
+    inaccurate, tangent = _control.varying((inaccurate, tangent))
 
     def check(_: Any, tangent: Any) -> Any:
         return _fail_if(inaccurate & (tangent != 0).any(), throw, tangent)
@@ -199,7 +203,7 @@ def _envelope(primals: tuple, tangents: tuple) -> tuple[Scalar, Scalar]:
     def dual_later(system: System, varied: Scalar) -> Scalar:
         # In a branch, and recomputed, its matrices are held neither beside the loop's nor until the
         # backward pass.
-        return lax.cond(
+        return _control.cond(
             batch_max(anchor.steps >= 0), jax.checkpoint(dual), lambda _, t: 0 * t, system, varied
         )
 

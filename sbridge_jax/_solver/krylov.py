@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Int
 
-from .._arrays import Flag, Scalar, reduce_together, split_like
+from .. import _control
+from .._arrays import Flag, Scalar, choose, reduce_together, split_like
 from .._batching import batch_max
 from .._kernels.base import Vector
 
@@ -47,6 +47,7 @@ class Krylov(NamedTuple):
         blocks: Sequence[Vector],
         returns: Callable[[], Vector] | None,
         singular: bool = True,
+        burst: int = 1,
     ) -> tuple[Vector, Effort]:
         """Solve operator(x) = rhs, leaving out a constant in each block if it is `singular`.
 
@@ -57,7 +58,7 @@ class Krylov(NamedTuple):
         diagonal = jnp.ones_like(rhs)
         if returns:
             # In a branch of its own, XLA reads the plan rather than exponentiating it again.
-            diagonal -= lax.cond(batch_max(self.max_steps > 0), returns, lambda: jnp.zeros_like(rhs))
+            diagonal -= _control.cond(batch_max(self.max_steps > 0), returns, lambda: jnp.zeros_like(rhs))
             diagonal = diagonal.clip(0, 1) + max(self.shift, 100 * float(jnp.finfo(rhs.dtype).eps))
 
         def deflate(vector: Vector) -> Vector:
@@ -85,7 +86,12 @@ class Krylov(NamedTuple):
             residual = deflate(state.residual - length * (image + self.shift * direction))
             return conjugate(state._replace(solution=state.solution + length * direction), residual)
 
+        def going(state: _State) -> Flag:
+            return state.unfinished & (state.steps < self.max_steps)
+
         zeros, one = jnp.zeros_like(rhs), jnp.ones_like(rhs[0])
         state = conjugate(_State(zeros, zeros, zeros, one, one, jnp.array(True), jnp.int32(-1)), deflate(rhs))
-        state = lax.while_loop(lambda state: state.unfinished & (state.steps < self.max_steps), step, state)
+        state = _control.while_loop(
+            going, step if burst == 1 else lambda s: choose(going(s), step(s), s), state, burst
+        )
         return state.solution, Effort(state.square <= (100 * self.target) ** 2, state.steps)

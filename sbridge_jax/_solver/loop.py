@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Float, Int
 
+from .. import _control, _hardware
 from .._arrays import Flag, Scalar, choose
 from .._batching import batch_max
 from .._failures import Status
 from .._kernels.base import Vector
 from .methods import Method, Turn
 from .progress import Meter
-from .system import Potentials, Sweep, System
+from .system import COOLING, Potentials, Sweep, System, rung
 
 Count = Int[Array, ""]
 
@@ -25,8 +25,8 @@ Count = Int[Array, ""]
 SWEEP, ABSORB, COOL, REHEAT, OUT_OF_RANGE = -1, -2, -3, -4, 100
 
 _EASY_SPREAD = 30.0  # a log kernel of this size is solved quickly from zero
-_COOLING = 4.0
 _STAGE_STEPS = 100
+_SKETCH_STEPS = 500
 _PATIENCE = 200  # steps without progress, near the rounding floor, before giving up
 
 
@@ -72,14 +72,16 @@ class _State(NamedTuple):
 def iterate(system: System, settings: Settings, start: Potentials | None) -> Solution:
     """Solve `system`, from `start` if there is one. Not differentiable."""
     prepared = system.prepare()
-    zeros = system.blank()
-    unknown = system.unknown(start or zeros)
-    one = jnp.ones_like(prepared.spread)
+    zeros, one = system.blank(), jnp.ones_like(prepared.spread)
     hottest = one
     if settings.method.anneal:
-        stages = jnp.ceil(jnp.log(prepared.spread / _EASY_SPREAD) / jnp.log(_COOLING))
-        hottest = jnp.ldexp(one, 2 * jnp.nan_to_num(stages).clip(0, 40).astype(jnp.int32))
-        hottest = jnp.where(settings.max_steps > 1, hottest, 1)
+        hottest = jnp.where(settings.max_steps > 1, rung(prepared.spread / _EASY_SPREAD), 1)
+    first = start or zeros
+    if start is None and settings.method.anneal and (sketch := system.sketch(hottest)):
+        tol = jnp.maximum(settings.tol, 1e-3)
+        rough = Settings(settings.method, tol, tol, jnp.minimum(settings.max_steps, _SKETCH_STEPS))
+        first, hottest = sketch.refine(iterate(sketch.system, rough, None).potentials), sketch.heat
+    unknown, burst = system.unknown(first), _hardware.burst(system.brief)
     meter = Meter() if settings.progress else None
 
     def run_stage(state: _State) -> _State:
@@ -93,21 +95,24 @@ def iterate(system: System, settings: Settings, start: Potentials | None) -> Sol
 
         def advance(stage: _Stage) -> _Stage:
             out_of_range = jnp.where(stage.tick == state.stage.tick, jnp.int32(lost), ABSORB)
-            stage = _advance(stage, sweep(stage.correction), settings, heat > 1, may_reheat, out_of_range)
+            after = _advance(
+                stage, sweep(stage.correction), settings, heat > 1, may_reheat, out_of_range, burst > 1
+            )
             if meter:
-                meter.update(stage.solution.steps, stage.solution.error)
-            return stage
+                meter.update(after.solution.steps, after.solution.error)
+            # The idle end of a burst must not age the method's memory.
+            return after if burst == 1 else after._replace(tick=stage.tick + _sweeping(stage))
 
         solution = solution._replace(status=jnp.where(due, SWEEP, solution.status))
         stage = state.stage._replace(solution=solution, correction=jnp.zeros_like(unknown))
-        stage = lax.while_loop(lambda stage: batch_max(stage.solution.status == SWEEP), advance, stage)
+        stage = _control.while_loop(_sweeping, advance, stage, burst)
 
         reached = system.recentred(state.unknown + stage.correction, state.heat)
         cooling, reheating = (due & (stage.solution.status == code) for code in (COOL, REHEAT))
         # In units of cost the answer is nearly linear in the heat, so extrapolate to the next.
         answer = reached * state.heat
-        guess = answer + jnp.where(cooling & (state.heat < hottest), (answer - state.hotter) / _COOLING, 0)
-        cooler = jnp.where(stage.solution.steps + 1 >= settings.max_steps, 1, state.heat / _COOLING)
+        guess = answer + jnp.where(cooling & (state.heat < hottest), (answer - state.hotter) / COOLING, 0)
+        cooler = jnp.where(stage.solution.steps + 1 >= settings.max_steps, 1, state.heat / COOLING)
         new_heat = jnp.where(cooling, cooler, jnp.where(reheating, hottest, state.heat))
         return _State(stage, guess / new_heat, new_heat, jnp.where(cooling, answer, state.hotter))
 
@@ -119,14 +124,24 @@ def iterate(system: System, settings: Settings, start: Potentials | None) -> Sol
     )
     state = _State(stage, unknown, hottest if start is None else one, unknown)
     # Members that have finished hold themselves still. JAX would copy the whole state to do it for them.
-    state = lax.while_loop(lambda state: batch_max(state.stage.solution.status < 0), run_stage, state)
+    state = _control.while_loop(lambda state: batch_max(state.stage.solution.status < 0), run_stage, state)
     if meter:
         meter.close(state.stage.solution.steps, state.stage.solution.error)
     return state.stage.solution
 
 
+def _sweeping(stage: _Stage) -> Flag:
+    return batch_max(stage.solution.status == SWEEP)
+
+
 def _advance(
-    stage: _Stage, sweep: Sweep, settings: Settings, hot: Flag, may_reheat: Flag, out_of_range: Count
+    stage: _Stage,
+    sweep: Sweep,
+    settings: Settings,
+    hot: Flag,
+    may_reheat: Flag,
+    out_of_range: Count,
+    unbroken: bool,
 ) -> _Stage:
     """Decide from the sweep at the present trial whether to go on, and move to the next."""
     previous, first = stage.solution, stage.steps == 0
@@ -164,7 +179,9 @@ def _advance(
     history = previous.history
     if settings.history:
         history = history.at[jnp.where(counts, steps - 1, settings.history)].set(sweep.errors, mode="drop")
-    move, memory = settings.method.move(stage.memory, sweep, Turn(stage.tick, hot, counts, first, within))
+    move, memory = settings.method.move(
+        stage.memory, sweep, Turn(stage.tick, hot, counts, first, within, unbroken)
+    )
     # A stage ends on a plain step, which cannot overshoot.
     move = jnp.where(status == SWEEP, move, sweep.step)
     # Trials may overshoot, so a solve that is cut short returns its best.

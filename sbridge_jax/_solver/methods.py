@@ -8,7 +8,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from .. import _control
 from .._arrays import Flag, Scalar, choose, dot, reduce_together
+from .._hardware import beside
 from .._kernels.base import Vector
 from .system import Sweep
 
@@ -23,6 +25,7 @@ class Turn(NamedTuple):
     counts: Flag  # if not, the sweep means nothing and the move is not made
     first: Flag  # the memory is of another problem
     plain: Flag  # the move must be the plain step
+    unbroken: bool  # the move is part of a burst, where a branch would wait for the host
 
 
 class Method(eqx.Module):
@@ -153,7 +156,8 @@ def _returns(sweep: Sweep, turn: Turn, last: Vector) -> Vector:
     if (measure := sweep.returns) is None:
         return last
     due = (turn.tick % 8 == 4) & (~turn.hot | (turn.tick > 32))
-    return jnp.where(turn.first, 0, lax.cond(due, lambda: jnp.nan_to_num(measure()).clip(0, 1), lambda: last))
+    latest = jnp.where(due, measure(), last) if turn.unbroken else _control.cond(due, measure, lambda: last)
+    return jnp.where(turn.first, 0, jnp.nan_to_num(latest).clip(0, 1))
 
 
 def _jacobi_step(sweep: Sweep, returns: Vector) -> Vector:
@@ -180,7 +184,7 @@ def _record(
     slot = lax.rem(tick, jnp.int32(len(secants.inverse)))
     newest = jnp.where(learns, jnp.stack([move, step_change]), 0)
     vectors = lax.dynamic_update_slice_in_dim(
-        secants.vectors, newest, 2 * slot, 0, allow_negative_indices=False
+        beside(secants.vectors, newest), newest, 2 * slot, 0, allow_negative_indices=False
     )
     on_moves, on_steps = jnp.where(learns, _project(vectors, change), 0)
     new = jnp.arange(len(secants.inverse)) == slot

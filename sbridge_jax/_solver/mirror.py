@@ -2,8 +2,8 @@
 
 import equinox as eqx
 import jax.numpy as jnp
-from jax import lax
 
+from .. import _control
 from .._arrays import Flag, choose
 from .._batching import batch_max
 from .._failures import Status
@@ -40,5 +40,5 @@ def run_mirrored(pair: System, settings: Settings, symmetric: bool) -> tuple[Sol
     mirrored = solution.status == Status.converged
     if symmetric:
         return solution, mirrored
-    general = lax.cond(batch_max(~mirrored), lambda: run(pair, settings, None), lambda: solution)
+    general = _control.cond(batch_max(~mirrored), lambda: run(pair, settings, None), lambda: solution)
     return choose(mirrored, solution, general), mirrored

@@ -8,13 +8,25 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax import lax
 
+from .. import _control
 from .._arrays import Flag, Scalar, dot, log_mass, reduce_together
 from .._batching import batch_max
+from .._hardware import burst
 from .._kernels.base import Kernel, Vector
 from .krylov import Effort, Krylov, visible
-from .system import Linearised, Potentials, Prepared, Sweep, System, excess, flat_value, rounding_error
+from .system import (
+    Linearised,
+    Potentials,
+    Prepared,
+    Sketch,
+    Sweep,
+    System,
+    excess,
+    flat_value,
+    rounding_error,
+    rung,
+)
 
 
 class Pair(System):
@@ -47,8 +59,11 @@ class Pair(System):
             def sweep(correction: Vector) -> Sweep:
                 # f and g are the small parts here: rounding the whole would make the iteration noisy.
                 g = base + correction
-                f = -absorbed.log_pull(g)
-                matched = -absorbed.log_push(f)
+                f, matched = (
+                    absorbed.sweep(g)
+                    if absorbed.sweep
+                    else (f := -absorbed.log_pull(g), -absorbed.log_push(f))
+                )
                 step = jnp.where(b > 0, matched - g, 0)
                 gradient = excess(b, step)
                 whole_f = absorbed.row + f
@@ -98,11 +113,14 @@ class Pair(System):
         def solve(rhs: Potentials, krylov: Krylov) -> tuple[Potentials, Effort]:
             # Eliminating g halves the iterations.
             f, effort = krylov.solve(
-                lambda f: f - means.of_rows(means.of_columns(f)),
+                lambda f: (
+                    f - (means.round_trip(f) if means.round_trip else means.of_rows(means.of_columns(f)))
+                ),
                 rhs[0] - means.of_rows(rhs[1]),
                 (self.a * means.ratios[0],),
                 means.returns,
                 self.kernel.closed,
+                burst(self.brief),
             )
             return (f, rhs[1] - means.of_columns(f)), effort
 
@@ -115,7 +133,7 @@ class Pair(System):
             exact_f = jnp.where(visible(a), f, -kernel.log_apply(g, b))
             return exact_f, jnp.where(visible(b), g, -kernel.transpose().log_apply(exact_f, a))
 
-        return lax.cond(batch_max(~(visible(a).all() & visible(b).all())), fill, lambda: potentials)
+        return _control.cond(batch_max(~(visible(a).all() & visible(b).all())), fill, lambda: potentials)
 
     def value(self, potentials: Potentials) -> Scalar:
         return super().value(potentials) - self.kernel.arrivals(potentials[1], self.b)
@@ -127,6 +145,20 @@ class Pair(System):
         if any(jax.tree.leaves(batched.kernel)):
             return self
         return eqx.tree_at(lambda pair: pair.kernel, self, self.kernel.shared())
+
+    def sketch(self, hottest: Scalar) -> Sketch | None:
+        if (coarse := self.kernel.coarsened(self.a, self.b)) is None:
+            return None
+        heat = batch_max(jnp.minimum(rung(coarse.blur / 2), hottest))
+
+        def refine(potentials: Potentials) -> Potentials:
+            return jnp.zeros_like(self.a), -coarse.lift.heated(heat).log_apply(potentials[0], coarse.a)
+
+        return Sketch(Pair(coarse.kernel.heated(heat), coarse.a, coarse.b), heat, refine)
+
+    @property
+    def brief(self) -> bool:
+        return self.kernel.brief
 
     @property
     def covers_any_range(self) -> bool:

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from .. import _control
 from .._arrays import Flag, Scalar, choose, dot, split_like
 from .krylov import Krylov, visible
 from .loop import Count
@@ -69,7 +70,7 @@ def polish(system: System, potentials: Potentials, budget: Count) -> tuple[Poten
 
     never = jnp.full_like(potentials[0][0], jnp.inf)
     state = _State(potentials, never, never, jnp.int32(0), budget)
-    state = lax.while_loop(lambda state: state.budget > 0, advance, state)
+    state = _control.while_loop(lambda state: state.budget > 0, advance, state)
     return system.complete(state.potentials), state.typical < 0.075
 
 

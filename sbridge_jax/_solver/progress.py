@@ -3,10 +3,10 @@
 import functools
 
 import jax
-from jax import lax
 from jaxtyping import Array
 from tqdm.auto import tqdm
 
+from .. import _control
 from .._batching import batch_max
 
 _EVERY = 10
@@ -20,7 +20,7 @@ class Meter:
 
     def update(self, steps: Array, error: Array) -> None:
         steps, error = batch_max(steps), batch_max(error)
-        lax.cond(steps % _EVERY == 1, lambda: jax.debug.callback(self._show, steps, error), lambda: None)
+        _control.cond(steps % _EVERY == 1, lambda: jax.debug.callback(self._show, steps, error), lambda: None)
 
     def close(self, steps: Array, error: Array) -> None:
         jax.debug.callback(functools.partial(self._show, last=True), batch_max(steps), batch_max(error))

@@ -1,6 +1,7 @@
 """The equations that the loop solves."""
 
 import abc
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,6 +14,8 @@ from .._kernels.base import Summary, Vector
 from .krylov import Effort, Krylov
 
 Potentials = tuple[Vector, ...]
+
+COOLING = 4.0  # from one stage to the next
 
 
 class Sweep(NamedTuple):
@@ -48,6 +51,14 @@ class Linearised(NamedTuple):
     ratios: Potentials  # marginal / mass
     marginals: Potentials
     solve: Callable[[Potentials, Krylov], tuple[Potentials, Effort]]  # the Jacobian, where there is mass
+
+
+class Sketch(NamedTuple):
+    """A smaller system, and the way back from its potentials."""
+
+    system: "System"
+    heat: Scalar  # at which it stands for the whole
+    refine: Callable[[Potentials], Potentials]
 
 
 class System(eqx.Module):
@@ -105,6 +116,15 @@ class System(eqx.Module):
         """The form to iterate on under `vmap`, given which leaves are batched."""
         return self
 
+    def sketch(self, hottest: Scalar) -> Sketch | None:
+        """A smaller system at a heat of at most `hottest`, if it pays to solve one first."""
+        return None
+
+    @property
+    def brief(self) -> bool:
+        """Whether a sweep is so short that an accelerator should do several between tests."""
+        return False
+
     @property
     def covers_any_range(self) -> bool:
         """Whether a sweep straight after absorbing is always in range."""
@@ -114,6 +134,12 @@ class System(eqx.Module):
     def working_size(self) -> int:
         """The numbers that one problem holds while it iterates."""
         return sum(mass.shape[-1] for mass in self.masses)
+
+
+def rung(heat: Scalar) -> Scalar:
+    """The least power of `COOLING` that is at least `heat`, and at least 1."""
+    stages = jnp.nan_to_num(jnp.ceil(jnp.log(heat) / math.log(COOLING))).clip(0, 40)
+    return jnp.ldexp(jnp.ones_like(heat), 2 * stages.astype(jnp.int32))
 
 
 def flat_value(summary: Summary) -> tuple[Scalar, Flag]:

@@ -5,9 +5,9 @@ import pytest
 from scipy.special import logsumexp
 
 import sbridge_jax as sb
-from sbridge_jax._kernels import gaussian
 from sbridge_jax._kernels.passes import gaussian_pass, quick_pass
-from tests.oracles import action, assert_solves
+from sbridge_jax._kernels.squares import log_gaussian
+from tests.oracles import action
 
 
 @pytest.mark.parametrize("one_pass", [gaussian_pass, quick_pass])
@@ -28,17 +28,7 @@ def test_many_dimensions_lose_nothing_to_cancellation(scale):
     rng = np.random.default_rng(1)
     x = np.float32(scale * rng.normal(size=(20, 16)))
     y = np.float32(x + 0.1 * rng.normal(size=x.shape))
-    np.testing.assert_allclose(gaussian.log_gaussian(jnp.array(x), jnp.array(y)), -action(x, y), 1e-5, 1e-5)
-
-
-def test_a_kernel_too_large_to_hold_is_streamed(monkeypatch):
-    monkeypatch.setattr(gaussian, "MAX_DENSE", 100)
-    monkeypatch.setattr("sbridge_jax._arrays.TILE", 200)
-    rng = np.random.default_rng(2)
-    x, y, w = rng.normal(size=(37, 2)), rng.normal(size=(29, 2)), rng.normal(size=37)
-    bridge = sb.solve([sb.Cloud(x), sb.Cloud(y)], sb.Brownian(0.1))
-    assert_solves(bridge, action(x, y), np.ones(37), np.ones(29), 0.1)
-    np.testing.assert_allclose(bridge.push(w), w @ bridge.plan(), atol=1e-6)
+    np.testing.assert_allclose(log_gaussian(jnp.array(x), jnp.array(y)), -action(x, y), 1e-5, 1e-5)
 
 
 def test_grid_readouts_do_not_form_the_plan():

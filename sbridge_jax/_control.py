@@ -1,0 +1,55 @@
+"""JAX's control flow, made to work inside `shard_map` and to spare an accelerator its waits.
+
+`shard_map` types each value by whether it differs between devices, and refuses a loop or a branch that
+mixes the two kinds. Here every carry and every branch's result is taken to differ.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+from jax import lax
+
+State = TypeVar("State")
+
+
+def varying(tree: State) -> State:
+    if not (axes := jax.sharding.get_abstract_mesh().manual_axes):
+        return tree
+
+    def cast(leaf: Any) -> Any:
+        already = jax.typeof(leaf).manual_axis_type.varying
+        return lax.pcast(leaf, tuple(axis for axis in axes if axis not in already), to="varying")
+
+    return jax.tree.map(cast, tree)
+
+
+def _to_varying(function: Callable) -> Callable:
+    return lambda *operands: varying(function(*operands))
+
+
+def cond(condition: Any, if_true: Callable, if_false: Callable, *operands: Any) -> Any:
+    return lax.cond(condition, _to_varying(if_true), _to_varying(if_false), *operands)
+
+
+def switch(index: Any, branches: Sequence[Callable], *operands: Any) -> Any:
+    return lax.switch(index, [_to_varying(branch) for branch in branches], *operands)
+
+
+def scan(step: Callable, carry: Any, items: Any = None, **options: Any) -> tuple[Any, Any]:
+    return lax.scan(lambda *both: varying(step(*both)), varying(carry), items, **options)
+
+
+def fori_loop(lower: Any, upper: Any, step: Callable[[Any, State], State], state: State) -> State:
+    return lax.fori_loop(lower, upper, _to_varying(step), varying(state))
+
+
+def while_loop(
+    going: Callable[[State], Any], step: Callable[[State], State], state: State, burst: int = 1
+) -> State:
+    """Takes `burst` steps between tests. If that is more than 1, a step after the end must change nothing."""
+
+    def steps(state: State) -> State:
+        return step(state) if burst == 1 else fori_loop(0, burst, lambda _, now: step(now), state)
+
+    return lax.while_loop(going, _to_varying(steps), varying(state))

@@ -1,0 +1,80 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy.special import logsumexp
+
+import sbridge_jax as sb
+from sbridge_jax._kernels.blocks import Envelope, in_blocks, tree_order
+from tests.oracles import action, assert_solves
+
+
+@pytest.mark.parametrize("scale", [0.3, 10.0, 300.0])
+def test_the_bound_on_what_a_block_holds(float64, scale):
+    rng = np.random.default_rng(0)
+    x, y = scale * rng.uniform(size=(8, 2)) / 9, scale * rng.uniform(size=(512, 2))
+    mass = rng.uniform(size=512) ** 8 * (rng.uniform(size=512) < 0.7)
+    potential = y @ [0.3 * scale, 0] + rng.normal(size=512)
+    order = tree_order(jnp.array(y))
+    assert sorted(order) == list(range(512))
+    blocks = [in_blocks(jnp.array(part), order, 16) for part in (y, potential, mass, mass >= 0)]
+    bounds = np.array(Envelope.of(*blocks).log_shares(jnp.array(x)))
+    logits = potential - action(x, y)
+    shares = logits + np.log(mass.sum()) - logsumexp(logits, b=mass, axis=1, keepdims=True)
+    assert (bounds >= shares[:, order].reshape(8, -1, 16).max(axis=(0, 2)) - 1e-9).all()
+    assert scale < 300 or (bounds < -36).mean() > 0.7
+
+
+def hard_clouds(dimension):
+    """Clusters far apart in units of the noise, with an outlier, a faint point and far padding."""
+    rng = np.random.default_rng(1)
+    x, y = (rng.normal(size=(n, dimension)) + 20 * (np.arange(n) % 4)[:, None] for n in (300, 333))
+    a, b = rng.uniform(size=300), rng.uniform(size=333)
+    y[0], b[1], a[:20], x[:10], b[-30:], y[-9:] = 90, 1e-30, 0, 1e6, 0, -1e12
+    return x, y, a, b
+
+
+@pytest.mark.parametrize(("dimension", "dtype"), [(2, "float32"), (9, "float64")], indirect=["dtype"])
+def test_streamed_is_dense_in_values_and_gradients(streaming, dimension, dtype):
+    x, y, a, b = hard_clouds(dimension)
+
+    def loss(x, b, epsilon):
+        bridge = sb.solve([sb.Cloud(x, a), sb.Cloud(y, b)], sb.Brownian(epsilon))
+        return bridge.cost / 100 + (bridge.pull(np.sin(y[:, 0])) ** 2).sum() * 300, bridge
+
+    def measure():
+        return jax.jit(jax.value_and_grad(lambda *args: loss(*args), (0, 1, 2), has_aux=True))(x, b, 2.0)
+
+    (expected, dense), slopes = measure()
+    streaming()
+    (value, bridge), gradients = measure()
+    assert type(bridge.legs[0].link.kernel).__name__ == "Streamed" != type(dense.legs[0].link.kernel).__name__
+    assert_solves(bridge, action(x, y), a, b, 2.0)
+    tol = 3e-3 if dtype == np.float32 else 1e-6
+    drifts = [each.drift(0.4, x[20:]) for each in (bridge, dense)]
+    gradients, slopes = ([g[0], g[1][:-9], g[2]] for g in (gradients, slopes))
+    for mine, theirs in zip([value, drifts[0], *gradients], [expected, drifts[1], *slopes], strict=True):
+        assert np.linalg.norm(mine - theirs) <= tol * np.linalg.norm(theirs)
+
+
+def test_a_batch_and_an_open_population_stream(streaming):
+    x, y, a, b = hard_clouds(1)
+
+    def costs():
+        reference = sb.BirthDeath(sb.Brownian(1.0), 0.1, 0.1)
+        closed = jax.vmap(lambda e: sb.solve([sb.Cloud(x, a), sb.Cloud(y, b)], sb.Brownian(e)).cost)
+        return *closed(jnp.array([0.3, 30])), sb.solve([sb.Cloud(x, a), sb.Cloud(y, b)], reference).cost
+
+    expected = costs()
+    streaming()
+    np.testing.assert_allclose(costs(), expected, 1e-3)
+
+
+def test_memory_is_linear_also_in_a_gradient():
+    def loss(x, y):
+        bridge = sb.solve([sb.Cloud(x), sb.Cloud(y)], sb.Brownian(0.1), throw=False)
+        return bridge.cost + (bridge.pull(y[:, 0]) ** 2).sum() + bridge.drift(0.5, x).sum()
+
+    points = jax.ShapeDtypeStruct((50_000, 9), jnp.float32)
+    compiled = jax.jit(jax.grad(loss)).lower(points, points).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 4 * 50_000**2 / 10
