@@ -1,5 +1,9 @@
 """Schrödinger bridges in JAX: the most likely evolution of a population between snapshots."""
 
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
 from . import datasets
 from ._bridge.bridge import Bridge
 from ._bridge.inertial import InertialBridge
@@ -17,6 +21,9 @@ from ._references.linear import OrnsteinUhlenbeck
 from ._references.three_point import ThreePoint
 from ._snapshots import Cloud, Grid, Soft
 from ._solver.methods import LBFGS, Sinkhorn
+
+if TYPE_CHECKING:
+    from . import plot
 
 __all__ = [
     "LBFGS",
@@ -43,6 +50,14 @@ __all__ = [
     "divergence",
     "fit",
     "great_circle",
+    "plot",
     "resolution",
     "solve",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    # Matplotlib is slow to import, so `plot` waits for its first use.
+    if name != "plot":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module(".plot", __name__)

@@ -60,21 +60,15 @@ def print_flows(counties: sb.datasets.Counties, people: np.ndarray, count: int =
 
 def draw_map(counties: sb.datasets.Counties, bridge: sb.Bridge) -> Figure:
     before, after = (p / p.sum() for p in (counties.population_2010, counties.population_2019))
-    moves = np.asarray(bridge.pull(counties.points)) - before[:, None] * counties.points
-    shown = ~np.isin(counties.state, ["Alaska", "Hawaii"])
-    points, moves, before, after = (array[shown] for array in (counties.points, moves, before, after))
-    # One arrow for each square of 120 km: the mean move of the people who start there.
-    _, square = np.unique(np.floor(points / 120), axis=0, return_inverse=True)
-    weighted = (*(before * points.T), *moves.T)
-    arrows = [np.bincount(square, column) / np.bincount(square, before) for column in weighted]
-
     figure = Figure(figsize=(12, 7), layout="constrained")
-    axes = figure.subplots()
-    change = 100 * (after / before - 1)
-    dots = axes.scatter(*points.T, s=6 + 2e4 * before, c=change, cmap="RdBu", vmin=-20, vmax=20, linewidths=0)
-    axes.quiver(*arrows, angles="xy", scale_units="xy", scale=1, width=0.0015)
-    axes.set_title(f"Mean move under the Brownian bridge, {YEARS[0]} to {YEARS[1]} (arrows to scale)")
-    axes.set_aspect("equal")
+    axes, change = figure.subplots(), 100 * (after / before - 1)
+    style = {"cmap": "RdBu", "vmin": -20, "vmax": 20, "linewidths": 0}
+    dots = axes.scatter(*counties.points.T, s=6 + 2e4 * before, c=change, **style)
+    sb.plot.moves(bridge, spacing=120, ax=axes)
+    shown = counties.points[~np.isin(counties.state, ["Alaska", "Hawaii"])]
+    xlim, ylim = zip(shown.min(axis=0) - 60, shown.max(axis=0) + 60, strict=True)
+    title = f"Mean move under the Brownian bridge, {YEARS[0]} to {YEARS[1]} (arrows to scale)"
+    axes.set(xlim=xlim, ylim=ylim, title=title)
     axes.set_axis_off()
     figure.colorbar(dots, shrink=0.6, extend="both", label="change in share of the population (%)")
     figure.supxlabel(
@@ -88,25 +82,12 @@ def draw_map(counties: sb.datasets.Counties, bridge: sb.Bridge) -> Figure:
 def draw_suburbs() -> Figure:
     snapshots = sb.datasets.two_suburbs()
     bridge = sb.solve(snapshots, sb.Brownian(0.8), method=sb.Sinkhorn(), history=True)
-    x = np.asarray(snapshots[0].axes[0])
-    width = x[1] - x[0]
     figure = Figure(figsize=(11, 8), layout="constrained")
-    (data, errors), (densities, plan) = figure.subplots(2, 2)
-    for index, label in enumerate(["t = 0", "t = 1"]):
-        data.fill_between(x, snapshots[index].probabilities() / width, alpha=0.5, label=label)
-        errors.semilogy(
-            1 + np.arange(int(bridge.steps)), bridge.history[: bridge.steps, index], "o-", label=label
-        )
-    for t in np.linspace(0, 1, 5):
-        densities.plot(x, bridge.marginal(t) / width, color=(t, 0.45, 1 - t), label=f"t = {t:g}")
-    mesh = plan.pcolormesh(x, x, bridge.plan().T / width**2, cmap="magma")
-    figure.colorbar(mesh, label="joint density")
-    data.set(title="Snapshots", xlabel="position", ylabel="density")
-    errors.set(title="Error of the plain iteration", xlabel="step", ylabel="L1 error")
-    densities.set(title="The bridge, ε = 0.8", xlabel="position", ylabel="density")
-    plan.set(title="Plan", xlabel="position at t = 0", ylabel="position at t = 1")
-    for axes in data, errors, densities:
-        axes.legend()
+    data, errors, densities, plan = figure.subplots(2, 2).flat
+    sb.plot.densities(bridge, [0, 1], ax=data).set_title("Snapshots")
+    sb.plot.convergence(bridge, ax=errors).set_title("Error of the plain iteration")
+    sb.plot.densities(bridge, ax=densities).set_title("The bridge, ε = 0.8")
+    sb.plot.plan(bridge, ax=plan).set_title("Plan")
     return figure
 
 

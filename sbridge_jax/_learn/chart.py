@@ -50,6 +50,21 @@ class Chart(eqx.Module):
         """Which coordinates are parameters by themselves, and not entries of an array."""
         return np.repeat([leaf.size == 1 for leaf in self._leaves], [leaf.size for leaf in self._leaves])
 
+    @property
+    def names(self) -> list[str]:
+        """Of the coordinates."""
+        paths = [jax.tree_util.keystr(path)[1:] for path, _ in jax.tree.leaves_with_path(self.start)]
+        return [
+            paths[k] + (str(list(entry)) if entry else "")
+            for k, leaf in zip(self.varied, self._leaves, strict=True)
+            for entry in np.ndindex(leaf.shape)
+        ]
+
+    def values_of(self, reference: Reference) -> np.ndarray:
+        """The entries that the coordinates stand for."""
+        leaves = jax.tree.leaves(reference)
+        return np.concatenate([np.ravel(leaves[k]) for k in self.varied])
+
     def at(self, coordinates: Coordinates) -> Reference:
         return self._fill(
             coordinates,

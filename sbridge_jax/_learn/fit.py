@@ -3,29 +3,21 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
-from jax.core import Tracer
-from jaxtyping import Array, Float
 from tqdm.auto import tqdm
 
-from .._arrays import Scalar, dot
-from .._bridge.bridge import Bridge, Start
-from .._bridge.problem import Problem, as_problem
-from .._bridge.solve import solve_problem
-from .._failures import BridgeError, Status, TooLarge, Verdict
+from .._bridge.bridge import Bridge
+from .._bridge.problem import as_problem
+from .._failures import BridgeError, Status, TooLarge
 from .._references.base import Reference
-from .._solver.loop import Settings
-from .._solver.options import MAX_STEPS, make_settings
-from .chart import Chart, Coordinates
 from .curvature import Curvature
-from .evidence import Evidence
+from .objective import Objective, pose
 from .search import Point, Search
 
 MAX_HESSIAN = 100  # parameters; each costs a gradient's work
@@ -44,6 +36,24 @@ _FAILURES = {
         "parameters. With throw=False, `fit.stderr` is inf for each such parameter."
     ),
 }
+
+
+class Curve(NamedTuple):
+    """The likelihood along one parameter. `interval` covers it 95% of the time."""
+
+    name: str
+    values: np.ndarray
+    log_likelihood: np.ndarray
+    estimate: float
+    stderr: float
+    interval: tuple[float, float]
+
+
+class _Optimum(NamedTuple):
+    objective: Objective
+    coordinates: np.ndarray
+    errors: np.ndarray
+    size: float
 
 
 class Fit(eqx.Module):
@@ -72,34 +82,44 @@ class Fit(eqx.Module):
     loss: float
     steps: int
     bridge: Bridge = eqx.field(repr=False)
+    _optimum: _Optimum = eqx.field(repr=False)
 
     @property
     def converged(self) -> bool:
+        """Whether the fit found an optimum, and every scalar parameter is pinned down."""
         return self.status == Status.converged
 
+    def curve(self, index: int = 0) -> Curve:
+        """The log likelihood around the fit along parameter number `index`, with the others held still.
 
-class _Objective(NamedTuple):
-    problem: Problem
-    settings: Settings
-    chart: Chart
-    evidence: tuple[Evidence, ...]
-    weights: Float[Array, " evidence"]
+        Parameters are counted entry by entry, in the order of the reference's leaves. The likelihood is 0
+        at the fit, and NaN where a solve fails. If the sample size is unknown, it is that of one observation.
 
-    def sized_for(self, coordinates: Coordinates) -> "_Objective":
-        there = self.problem._replace(reference=self.chart.at(coordinates))
-        return self._replace(
-            problem=self.problem._replace(sizes=there.sized(self.problem.sizes or True).sizes)
+        >>> counts = np.array([[80, 20], [20, 80]])
+        >>> found = sb.fit([counts.sum(1), counts.sum(0)], sb.Gibbs([[0, 1], [1, 0]]), sb.Flows(counts))
+        >>> [round(end, 1) for end in found.curve().interval]
+        [0.6, 0.9]
+        """
+        objective, best, errors, size = self._optimum
+        if not 0 <= index < len(best):
+            raise IndexError(f"index = {index} is out of range: the fit has {len(best)} parameters.")
+        chart, error, along = objective.chart, errors[index], np.arange(len(best)) == index
+        reach = 4 * error if np.isfinite(error) else 6 if error == np.inf else 1
+
+        def value(offset: float) -> float:
+            return float(chart.values_of(chart.at(best + np.where(along, offset, 0)))[index])
+
+        # From the top down, since a larger epsilon is the better warm start.
+        offsets, losses, warm = np.linspace(reach, -reach, 25), [], self.bridge
+        for offset in offsets:
+            objective, point = objective.evaluate(best + offset * along, warm, slope=False)
+            losses, warm = [point.loss if point.loss < math.inf else math.nan, *losses], point.warm
+        gains = np.nan_to_num(size, nan=1) * (self.loss - np.array(losses))
+        values, estimate = np.array([value(offset) for offset in offsets[::-1]]), value(0)
+        stderr = float(chart.values_of(chart.errors(best, errors))[index])
+        return Curve(
+            chart.names[index], values, gains, estimate, stderr, (value(-1.96 * error), value(1.96 * error))
         )
-
-    def solve(
-        self, coordinates: Coordinates, starts: list[Start] | None, throw: bool = False
-    ) -> tuple[Bridge, Verdict]:
-        problem = self.problem._replace(reference=self.chart.at(coordinates))
-        return solve_problem(problem, self.settings, starts, throw)
-
-    def loss(self, coordinates: Coordinates, starts: list[Start]) -> tuple[Scalar, Bridge]:
-        bridge, _ = self.solve(coordinates, starts)
-        return dot(self.weights, jnp.stack([each.loss(bridge) for each in self.evidence])), bridge
 
 
 def fit(
@@ -138,26 +158,16 @@ def fit(
     True
     """
     where = where or (lambda reference: reference.learned())
-    objective, size = _pose(as_problem(marginals, reference, times), evidence, where, tol)
+    objective, size = pose(as_problem(marginals, reference, times), evidence, where, tol)
     chart, dtype = objective.chart, objective.problem.dtype
     with tqdm(desc="Fitting", unit=" solves", disable=not progress) as bar:
 
         def evaluate(coordinates: np.ndarray, init: Bridge, slope: bool = True) -> Point:
             nonlocal objective
-            try:
-                objective = objective.sized_for(coordinates)
-            except TooLarge:
-                return Point(coordinates, math.inf, np.zeros_like(coordinates), init)
-            (loss, bridge), gradient = _evaluate(coordinates.astype(dtype), objective, init._starts(), slope)
-            usable = bool(bridge.converged) and np.isfinite(np.append(gradient, loss)).all()
-            bar.set_postfix_str(f"loss {float(loss):.6g}", refresh=False)
+            objective, point = objective.evaluate(coordinates, init, slope)
+            bar.set_postfix_str(f"loss {point.loss:.6g}", refresh=False)
             bar.update()
-            return Point(
-                coordinates,
-                float(loss) if usable else math.inf,
-                np.asarray(gradient),
-                bridge if usable else init,
-            )
+            return point
 
         search = Search(evaluate, chart.logarithmic, float(jnp.finfo(dtype).eps))
         point, steps = search.descend(_first_point(search, objective), max_steps)
@@ -182,28 +192,11 @@ def fit(
         loss=point.loss,
         steps=steps,
         bridge=dataclasses.replace(point.warm, throw=throw),
+        _optimum=_Optimum(objective, point.coordinates, errors, size),
     )
 
 
-def _pose(problem: Problem, evidence: Any, where: Callable[[Any], Any], tol: Any) -> tuple[_Objective, float]:
-    """The objective, and the number of observations behind it."""
-    evidence = tuple(evidence) if isinstance(evidence, Sequence) else (evidence,)
-    if not evidence or not all(isinstance(each, Evidence) for each in evidence):
-        raise TypeError(
-            "evidence must be sb.Flows(counts), sb.Holdout(t, snapshot) or sb.NoDrift(), or a list of them."
-        )
-    if any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves((problem, evidence))):
-        raise TypeError("fit cannot run under jit, vmap or grad. Differentiate through sb.solve instead.")
-    Verdict.of(problem.checked()[1]).enforce(None)
-    sizes = np.array([each.sample_size(problem) for each in evidence])
-    weights = np.ones_like(sizes) if np.isnan(sizes).any() else sizes
-    settings = make_settings(problem.dtype, None, tol, MAX_STEPS)
-    chart = Chart.of(problem.reference, where, problem.dtype)
-    shares = jnp.asarray(weights / weights.sum(), problem.dtype)
-    return _Objective(problem, settings, chart, evidence, shares), float(sizes.sum())
-
-
-def _first_point(search: Search, objective: _Objective) -> Point:
+def _first_point(search: Search, objective: Objective) -> Point:
     start = np.zeros(len(search.logarithmic))
     # A blank bridge is a cold start, and spares compiling one.
     try:
@@ -231,13 +224,11 @@ def _first_point(search: Search, objective: _Objective) -> Point:
 
 
 def _refine(
-    search: Search, objective: _Objective, point: Point, size: float
+    search: Search, objective: Objective, point: Point, size: float
 ) -> tuple[Point, Curvature | None]:
     """Finish with Newton steps, since L-BFGS can stall in a narrow valley."""
     for remaining in reversed(range(_NEWTON_ROUNDS)):
-        hessian = np.asarray(
-            _hessian(point.coordinates.astype(point.gradient.dtype), objective, point.warm._starts()), float
-        )
+        hessian = objective.hessian(point)
         if not np.isfinite(hessian).all():
             break
         scales = np.where(search.logarithmic, 1, np.maximum(1, np.abs(point.coordinates)))
@@ -248,20 +239,3 @@ def _refine(
             return point, curvature
         point = moved
     return point, None
-
-
-@eqx.filter_jit
-def _evaluate(
-    coordinates: Coordinates, objective: _Objective, starts: list[Start], slope: bool
-) -> tuple[tuple[Scalar, Bridge], Coordinates]:
-    if not slope:
-        return objective.loss(coordinates, starts), jnp.zeros_like(coordinates)
-    return jax.value_and_grad(objective.loss, has_aux=True)(coordinates, starts)
-
-
-@eqx.filter_jit
-def _hessian(
-    coordinates: Coordinates, objective: _Objective, starts: list[Start]
-) -> Float[Array, "parameters parameters"]:
-    _, column = jax.linearize(jax.grad(lambda at: objective.loss(at, starts)[0]), coordinates)
-    return lax.map(column, jnp.eye(len(coordinates), dtype=coordinates.dtype))

@@ -1,11 +1,10 @@
 """US county populations."""
 
-import csv
-import gzip
-import importlib.resources
 from typing import NamedTuple
 
 import numpy as np
+
+from ._tables import columns
 
 _EARTH_RADIUS = 6371.0
 
@@ -33,9 +32,7 @@ def us_counties() -> Counties:
     >>> str(counties.name[counties.population_2019.argmax()])
     'Los Angeles County'
     """
-    path = importlib.resources.files("sbridge_jax.datasets") / "us_counties.csv.gz"
-    _, *rows = csv.reader(gzip.decompress(path.read_bytes()).decode().splitlines())
-    fips, name, state, longitude, latitude, before, after = map(np.array, zip(*rows, strict=True))
+    fips, name, state, longitude, latitude, before, after = columns("us_counties")
     longitude, latitude = longitude.astype(float), latitude.astype(float)
     points = _albers(np.radians(longitude), np.radians(latitude))
     return Counties(

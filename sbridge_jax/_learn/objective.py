@@ -1,0 +1,101 @@
+"""The loss that a fit minimises, as a function of its coordinates."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.core import Tracer
+from jaxtyping import Array, Float
+
+from .._arrays import Scalar, dot
+from .._bridge.bridge import Bridge, Start
+from .._bridge.problem import Problem
+from .._bridge.solve import solve_problem
+from .._failures import TooLarge, Verdict
+from .._solver.loop import Settings
+from .._solver.options import MAX_STEPS, make_settings
+from .chart import Chart, Coordinates
+from .evidence import Evidence
+from .search import Point
+
+
+class Objective(NamedTuple):
+    problem: Problem
+    settings: Settings
+    chart: Chart
+    evidence: tuple[Evidence, ...]
+    weights: Float[Array, " evidence"]
+
+    def sized_for(self, coordinates: Coordinates) -> "Objective":
+        there = self.problem._replace(reference=self.chart.at(coordinates))
+        return self._replace(
+            problem=self.problem._replace(sizes=there.sized(self.problem.sizes or True).sizes)
+        )
+
+    def solve(
+        self, coordinates: Coordinates, starts: list[Start] | None, throw: bool = False
+    ) -> tuple[Bridge, Verdict]:
+        problem = self.problem._replace(reference=self.chart.at(coordinates))
+        return solve_problem(problem, self.settings, starts, throw)
+
+    def loss(self, coordinates: Coordinates, starts: list[Start]) -> tuple[Scalar, Bridge]:
+        bridge, _ = self.solve(coordinates, starts)
+        return dot(self.weights, jnp.stack([each.loss(bridge) for each in self.evidence])), bridge
+
+    def evaluate(self, coordinates: np.ndarray, init: Bridge, slope: bool) -> tuple["Objective", Point]:
+        """This objective at the resolution that it took, and what it found."""
+        try:
+            sized = self.sized_for(coordinates)
+        except TooLarge:
+            return self, Point(coordinates, math.inf, np.zeros_like(coordinates), init)
+        (loss, bridge), gradient = _evaluate(
+            coordinates.astype(self.problem.dtype), sized, init._starts(), slope
+        )
+        if not (bridge.converged and np.isfinite(np.append(gradient, loss)).all()):
+            loss, bridge = math.inf, init
+        return sized, Point(coordinates, float(loss), np.asarray(gradient), bridge)
+
+    def hessian(self, point: Point) -> np.ndarray:
+        return np.asarray(
+            _hessian(point.coordinates.astype(self.problem.dtype), self, point.warm._starts()), float
+        )
+
+
+def pose(problem: Problem, evidence: Any, where: Callable[[Any], Any], tol: Any) -> tuple[Objective, float]:
+    """The objective, and the number of observations behind it."""
+    evidence = tuple(evidence) if isinstance(evidence, Sequence) else (evidence,)
+    if not evidence or not all(isinstance(each, Evidence) for each in evidence):
+        raise TypeError(
+            "evidence must be sb.Flows(counts), sb.Holdout(t, snapshot) or sb.NoDrift(), or a list of them."
+        )
+    if any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves((problem, evidence))):
+        raise TypeError("fit cannot run under jit, vmap or grad. Differentiate through sb.solve instead.")
+    Verdict.of(problem.checked()[1]).enforce(None)
+    sizes = np.array([each.sample_size(problem) for each in evidence])
+    weights = np.ones_like(sizes) if np.isnan(sizes).any() else sizes
+    settings = make_settings(problem.dtype, None, tol, MAX_STEPS)
+    chart = Chart.of(problem.reference, where, problem.dtype)
+    shares = jnp.asarray(weights / weights.sum(), problem.dtype)
+    return Objective(problem, settings, chart, evidence, shares), float(sizes.sum())
+
+
+@eqx.filter_jit
+def _evaluate(
+    coordinates: Coordinates, objective: Objective, starts: list[Start], slope: bool
+) -> tuple[tuple[Scalar, Bridge], Coordinates]:
+    if not slope:
+        return objective.loss(coordinates, starts), jnp.zeros_like(coordinates)
+    return jax.value_and_grad(objective.loss, has_aux=True)(coordinates, starts)
+
+
+@eqx.filter_jit
+def _hessian(
+    coordinates: Coordinates, objective: Objective, starts: list[Start]
+) -> Float[Array, "parameters parameters"]:
+    _, column = jax.linearize(jax.grad(lambda at: objective.loss(at, starts)[0]), coordinates)
+    return lax.map(column, jnp.eye(len(coordinates), dtype=coordinates.dtype))

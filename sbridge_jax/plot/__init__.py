@@ -1,0 +1,21 @@
+"""Pictures of a bridge, on Matplotlib. Each function draws on `ax`, or on a new figure, and returns the axes.
+
+The first coordinate runs across the page and the second up it, for grids as for clouds.
+"""
+
+from ._densities import animation, densities
+from ._diagnostics import convergence, likelihood
+from ._paths import paths, phase_portrait
+from ._plans import flows, moves, plan
+
+__all__ = [
+    "animation",
+    "convergence",
+    "densities",
+    "flows",
+    "likelihood",
+    "moves",
+    "paths",
+    "phase_portrait",
+    "plan",
+]

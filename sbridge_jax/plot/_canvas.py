@@ -1,0 +1,38 @@
+"""What every picture needs: axes, times and their colours, and the snapshots' places."""
+
+from typing import Any
+
+import numpy as np
+from matplotlib import pyplot
+from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import ListedColormap, Normalize
+
+from .._bridge.bridge import Bridge
+from .._snapshots import Snapshot
+
+
+def canvas(ax: Axes | None) -> Axes:
+    return pyplot.subplots(layout="constrained")[1] if ax is None else ax
+
+
+def snapshot_times(bridge: Bridge) -> np.ndarray:
+    clock = bridge._single().clock
+    return np.asarray(clock.rounded, float) + np.asarray(clock.remainder, float)
+
+
+def times_or_even(bridge: Bridge, times: Any, count: int) -> np.ndarray:
+    first, *_, last = snapshot_times(bridge)
+    return np.linspace(first, last, count) if times is None else np.atleast_1d(np.asarray(times, float))
+
+
+def time_colours(bridge: Bridge) -> ScalarMappable:
+    first, *_, last = snapshot_times(bridge)
+    # The palest yellow would vanish on white.
+    shades = ListedColormap(pyplot.get_cmap("viridis")(np.linspace(0, 0.9, 256)))
+    return ScalarMappable(Normalize(first, last), shades)
+
+
+def places(snapshot: Snapshot) -> tuple[np.ndarray, np.ndarray]:
+    """The sites, and the share of each."""
+    return np.asarray(snapshot.sites().points(), float), np.asarray(snapshot.probabilities(), float)
