@@ -1,5 +1,6 @@
 """Fixtures for the tests, and the names that docstring examples may use."""
 
+import gc
 import os
 import pathlib
 
@@ -10,9 +11,12 @@ import pytest
 os.environ["MPLBACKEND"] = "agg"
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_num_cpu_devices", 4)
+# Tracing makes millions of long-lived objects, and a traceback for each operation.
+gc.set_threshold(200_000, 100, 100)
+jax.config.update("jax_traceback_in_locations_limit", 0)
 # The tests' problems are small, so nearly all of their time goes on generating machine code.
 quick = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
-quick += " --xla_cpu_parallel_codegen_split_count=1"
+quick += " --xla_cpu_parallel_codegen_split_count=1 --xla_cpu_opt_preset=FAST_COMPILE"
 if jax.__version_info__ < (0, 11):
     quick += " --xla_cpu_use_fusion_emitters=false"
 os.environ.setdefault("XLA_FLAGS", quick)

@@ -6,9 +6,9 @@ import numpy as np
 
 from .measure import isolated, timed
 from .report import duration, publish, table
+from .rows import ROWS
 from .solvers import compiled, our_bridge
 from .training import loss
-from .workloads import ROWS
 
 
 def _cost(bridge):
@@ -35,20 +35,20 @@ COLUMNS = {
 def measure(row, column):
     import jax
 
-    workload, (readout, argument) = ROWS[row][0](np.random.default_rng(0)), COLUMNS[column]
+    workload, (readout, argument) = ROWS[row].make(np.random.default_rng(0)), COLUMNS[column]
 
     def value(*problem):
         return readout(our_bridge(workload, *problem))
 
     function = value if argument is None else jax.value_and_grad(value, argument)
-    yield from [timed(compiled(workload, function), seconds=2)[1]] * 2
+    return timed(compiled(workload, function), seconds=2)[1]
 
 
 def main():
     rows = []
     for row in ("minibatch", "cloud", "features", "image128", "batch"):
-        on_grid = bool(ROWS[row][0](np.random.default_rng(0)).axes)
-        run = functools.partial(isolated, measure, timeout=120)
+        on_grid = bool(ROWS[row].make(np.random.default_rng(0)).axes)
+        run = functools.partial(isolated, measure, patience=120)
         solve = run((row, "Solve")).warm
         cells = [row, duration(solve)]
         for column in list(COLUMNS)[1:]:

@@ -6,8 +6,8 @@ import numpy as np
 
 from .measure import isolated, timed
 from .report import duration, publish, table
-from .solvers import TOL
 
+TOL = 1e-3
 MEANS, SPREADS = [-1, 0.5, -0.3, 1, 0.2], [0.4, 0.6, 0.35, 0.5, 0.45]
 
 
@@ -30,7 +30,7 @@ def _solving(snapshots, reference, **options):
     )
     measurement.steps, measurement.error = int(bridge.steps), float(bridge.error)
     measurement.note = "" if bridge.converged else sb.Status(int(bridge.status)).name
-    return [measurement] * 2
+    return measurement
 
 
 def line(count=5, epsilon=1.0, tol=TOL, **options):
@@ -88,7 +88,7 @@ def dense_bregman():
 
     (_, error, steps), measurement = timed(lambda: jax.block_until_ready(solve(masses)))
     measurement.steps, measurement.error = int(steps), float(error)
-    return [measurement] * 2
+    return measurement
 
 
 def main():

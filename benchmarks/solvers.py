@@ -9,7 +9,6 @@ import warnings
 
 import numpy as np
 
-TOL = 1e-3
 LARGEST_MATRIX = 2**28
 
 
@@ -28,7 +27,7 @@ def our_bridge(workload, a, b, x, y):
 
     axes = workload.axes
     snapshots = [sb.Grid(a, *axes), sb.Grid(b, *axes)] if axes else [sb.Cloud(x, a), sb.Cloud(y, b)]
-    return sb.solve(snapshots, sb.Brownian(workload.epsilon), tol=TOL)
+    return sb.solve(snapshots, sb.Brownian(workload.epsilon), tol=workload.tol)
 
 
 def ours(workload):
@@ -43,12 +42,16 @@ def ours(workload):
     return compiled(workload, solve_one)
 
 
-def ott_solver(workload, kernel=False, momentum=None, anderson=False, tuned=True, **more):
+def ott_solver(workload, kernel=False, momentum=None, anderson=False, tuned=True, streamed=False, **more):
     """A function from (a, b, x, y) to OTT's output."""
+    import jax
+    from jax.interpreters import batching
     from ott.geometry import geometry, grid, pointcloud
     from ott.problems.linear import linear_problem
     from ott.solvers.linear import acceleration, sinkhorn
 
+    # OTT 0.6.0 streams through this function, which JAX no longer has. No leaf here needs it.
+    batching.is_vmappable, on_cpu = lambda leaf: False, jax.default_backend() == "cpu"
     options = {"lse_mode": not kernel, "max_iterations": 20_000} if tuned else {}
     if momentum == "adaptive":
         options["momentum"] = acceleration.Momentum(start=30)
@@ -56,11 +59,13 @@ def ott_solver(workload, kernel=False, momentum=None, anderson=False, tuned=True
         options["momentum"] = acceleration.Momentum(value=momentum)
     if anderson:
         options["anderson"] = acceleration.AndersonAcceleration(memory=5, refresh_every=1)
-    solver, epsilon = sinkhorn.Sinkhorn(threshold=TOL, **options | more), 2 * workload.epsilon
+    solver, epsilon = sinkhorn.Sinkhorn(threshold=workload.tol, **options | more), 2 * workload.epsilon
 
     def solve_one(a, b, x, y):
         if len(workload.axes) > 1:
             space = grid.Grid(x=workload.axes, epsilon=epsilon)
+        elif streamed:
+            space = pointcloud.PointCloud(x, y, epsilon=epsilon, batch_size=128 if on_cpu else 4096)
         else:
             space = pointcloud.PointCloud(x, y, epsilon=epsilon)
             if tuned:
@@ -105,7 +110,7 @@ def pot(workload, method="sinkhorn", dtype=np.float32, slack=1.0, steps=20_000):
 
     def solve_one(a, b, costs):
         # POT stops on the L2 error, which bounds the L1 error with a factor of √m.
-        threshold = slack * TOL / np.sqrt(len(b))
+        threshold = slack * workload.tol / np.sqrt(len(b))
         _, log = ot.sinkhorn(a, b, costs, reg, method=method, stopThr=threshold, numItermax=steps, log=True)
         return (log["logu"], log["logv"]) if "logu" in log else (np.log(log["u"]), np.log(log["v"]))
 
@@ -116,7 +121,7 @@ def regot(workload, method):
     import regot
 
     def solve_one(a, b, costs):
-        solve, threshold = getattr(regot, f"sinkhorn_{method}"), TOL / np.sqrt(len(a) + len(b))
+        solve, threshold = getattr(regot, f"sinkhorn_{method}"), workload.tol / np.sqrt(len(a) + len(b))
         return (
             solve(
                 np.asfortranarray(costs), a, b / b.sum() * a.sum(), 2 * workload.epsilon, threshold, 5000
@@ -147,4 +152,9 @@ SOLVERS = {
     "POT stabilised": functools.partial(pot, method="sinkhorn_stabilized", dtype=np.float64),
     "RegOT SPLR": functools.partial(regot, method="splr"),
     "RegOT L-BFGS": functools.partial(regot, method="lbfgs_dual"),
+}
+STREAMED = {
+    OURS: ours,
+    "OTT streamed": functools.partial(ott, streamed=True, tuned=False),
+    "OTT streamed, momentum 1.5": functools.partial(ott, streamed=True, momentum=1.5, inner_iterations=4),
 }

@@ -1,8 +1,7 @@
 """Schrödinger bridges in JAX: the most likely evolution of a population between snapshots."""
 
-import importlib
-from types import ModuleType
-from typing import TYPE_CHECKING
+import importlib as _importlib
+import typing as _typing
 
 from . import datasets
 from ._bridge.bridge import Bridge
@@ -22,7 +21,7 @@ from ._references.three_point import ThreePoint
 from ._snapshots import Cloud, Grid, Soft
 from ._solver.methods import LBFGS, Sinkhorn
 
-if TYPE_CHECKING:
+if _typing.TYPE_CHECKING:
     from . import plot
 
 __all__ = [
@@ -56,8 +55,8 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> ModuleType:
+def __getattr__(name: str) -> _typing.Any:
     # Matplotlib is slow to import, so `plot` waits for its first use.
     if name != "plot":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return importlib.import_module(".plot", __name__)
+    return _importlib.import_module(".plot", __name__)

@@ -1,7 +1,6 @@
 """Independent float64 answers, in NumPy and SciPy, and the problems that several tests share."""
 
 import numpy as np
-from scipy.special import logsumexp
 
 X, Y = np.array([0.0, 1.0, 2.0]), np.array([0.5, 1.2, 3.0])
 A, B = np.ones(3) / 3, np.array([0.2, 0.3, 0.5])
@@ -16,6 +15,12 @@ def nodes(*axes):
     return np.stack(np.meshgrid(*axes, indexing="ij"), -1).reshape(-1, len(axes))
 
 
+def _log_sum(logits, axis):
+    # SciPy's takes many times longer on small arrays, and finite differences call this a great deal.
+    top = logits.max(axis, keepdims=True)
+    return top.squeeze(axis) + np.log(np.exp(logits - top).sum(axis))
+
+
 def entropic(costs, a, b, epsilon):
     """The plan and its cost, by damped Newton steps on the dual while epsilon is lowered."""
     a, b = (np.ravel(mass) / np.sum(mass) for mass in (np.array(a, float), np.array(b, float)))
@@ -25,8 +30,8 @@ def entropic(costs, a, b, epsilon):
     for heat in np.geomspace(max(np.ptp(finite), epsilon), epsilon, 40):
         for _ in range(200):
             logits = (g[None] - costs) / heat + np.log(b)[None]
-            log_rows = logits - logsumexp(logits, axis=1, keepdims=True)
-            log_columns = logsumexp(log_rows + np.log(a)[:, None], axis=0)
+            log_rows = logits - _log_sum(logits, 1)[:, None]
+            log_columns = _log_sum(log_rows + np.log(a)[:, None], 0)
             miss = np.log(b) - log_columns
             if np.abs(miss).max() < 1e-13 + 1e-15 * np.abs(g).max() / heat:
                 break
@@ -35,7 +40,8 @@ def entropic(costs, a, b, epsilon):
             g += heat * step / max(1, np.abs(step).max())
     plan[occupied] = joint = a[:, None] * np.exp(log_rows)
     relative = np.where(joint > 0, log_rows - np.log(b)[None], 0)
-    return plan, (joint * finite).sum() + epsilon * (joint * relative).sum()
+    # The last term makes the cost stationary in g, so that differences of it do not see the residual.
+    return plan, (joint * finite).sum() + epsilon * (joint * relative).sum() + g @ (b - joint.sum(0))
 
 
 def assert_solves(bridge, costs, a, b, epsilon):

@@ -32,6 +32,7 @@ class Run(NamedTuple):
     settings: Settings
     faults: list[Fault]
     throw: bool
+    mirror: bool  # the two snapshots are one and the same
 
     def solve(
         self,
@@ -77,9 +78,7 @@ class Run(NamedTuple):
         }
 
 
-def join_pairs(
-    problem: Problem, run: Run, starts: list[Start] | None, mirror: bool = False
-) -> tuple[Bridge, Verdict]:
+def join_pairs(problem: Problem, run: Run, starts: list[Start] | None) -> tuple[Bridge, Verdict]:
     snapshots, reference = problem.snapshots, problem.reference
     assert isinstance(reference, Markov)
 
@@ -88,7 +87,7 @@ def join_pairs(
         link, faults = reference.connect(start, end, duration, terms)
         system = Pair(link.kernel, start.probabilities(), end.probabilities())
         anchor, solution, verdict = run.solve(
-            system, faults, warm, link.temperature, reference if mirror else None
+            system, faults, warm, link.temperature, reference if run.mirror else None
         )
         offset = dot(system.a, link.offsets[0]) + dot(system.b, link.offsets[1])
         cost = offset + link.epsilon * optimal_value(system, anchor, link.temperature)

@@ -175,6 +175,8 @@ def join_turnover(problem: Problem, run: Run, starts: list[Start] | None) -> tup
     """Each leg is a pair that leaks, with masses in units of its first snapshot's total."""
     reference = problem.reference
     assert isinstance(reference, BirthDeath)
+    if problem.penalties:
+        raise ValueError("BirthDeath already lets mass come and go, so its snapshots cannot be Soft.")
 
     def solve_leg(item: tuple) -> tuple[Leg, dict[str, Any], Solution, Verdict]:
         (start, end, duration, terms), warm = item

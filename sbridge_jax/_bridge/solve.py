@@ -5,8 +5,6 @@ from typing import Any
 import equinox as eqx
 
 from .._failures import Verdict
-from .._references.birth_death import BirthDeath
-from .._references.smooth import Smooth
 from .._solver.loop import Settings
 from .._solver.methods import Method
 from .._solver.options import MAX_STEPS, make_settings, option_faults
@@ -14,6 +12,16 @@ from .bridge import Bridge, Start
 from .join import Run, join_chain, join_pairs
 from .open import join_soft_chain, join_soft_pairs, join_turnover
 from .problem import Problem, as_problem
+
+# By the reference's family, and whether any snapshot is soft.
+_JOINS = {
+    ("markov", False): join_pairs,
+    ("markov", True): join_soft_pairs,
+    ("smooth", False): join_chain,
+    ("smooth", True): join_soft_chain,
+    ("turnover", False): join_turnover,
+    ("turnover", True): join_turnover,
+}
 
 
 def solve(
@@ -86,13 +94,10 @@ def starts_from(init: Bridge | None, problem: Problem) -> list[Start] | None:
     shapes, expected = ([each.mass.shape for each in group.snapshots] for group in (init, problem))
     if shapes != expected:
         raise ValueError(f"init joins snapshots of shapes {shapes}, but marginals have shapes {expected}.")
-    if len(starts := init._starts()) != (1 if _one_chain(problem) else len(shapes) - 1):
+    one_chain = problem.reference.family == "smooth" or problem.penalties
+    if len(starts := init._starts()) != (1 if one_chain else len(shapes) - 1):
         raise ValueError("init must come from the same kind of problem: inertial or soft, or neither.")
     return starts
-
-
-def _one_chain(problem: Problem) -> bool:
-    return isinstance(problem.reference, Smooth) or bool(problem.penalties)
 
 
 @eqx.filter_jit
@@ -101,15 +106,5 @@ def solve_problem(
 ) -> tuple[Bridge, Verdict]:
     """The bridge, and the verdict that the caller must enforce. `mirror` is for equal snapshots."""
     problem, faults = problem.checked()
-    run = Run(settings, [*faults, *option_faults(settings)], throw)
-    if isinstance(problem.reference, BirthDeath):
-        if problem.penalties:
-            raise ValueError("BirthDeath already lets mass come and go, so its snapshots cannot be Soft.")
-        return join_turnover(problem, run, starts)
-    if isinstance(problem.reference, Smooth):
-        return (join_soft_chain if problem.penalties else join_chain)(problem, run, starts)
-    return (
-        join_soft_pairs(problem, run, starts)
-        if problem.penalties
-        else join_pairs(problem, run, starts, mirror)
-    )
+    run = Run(settings, [*faults, *option_faults(settings)], throw, mirror)
+    return _JOINS[problem.reference.family, bool(problem.penalties)](problem, run, starts)

@@ -10,7 +10,6 @@ from .._arrays import Scalar
 from .._bridge.problem import Problem, as_problem
 from .._bridge.solve import solve_problem
 from .._failures import Verdict
-from .._references.base import Markov
 from .._snapshots import Snapshot
 from .._solver.implicit import nan_derivative_if
 from .._solver.loop import Settings
@@ -42,7 +41,7 @@ def divergence(
     4.5
     """
     problem = as_problem([a, b], reference, times, names=("a", "b"))
-    if problem.penalties or not isinstance(reference, Markov):
+    if problem.penalties or reference.family != "markov":
         raise ValueError(
             "divergence needs a closed population and a reference with no inertia. Otherwise use bridge.cost."
         )

@@ -14,7 +14,6 @@ from .._arrays import Scalar, Split, as_float, dot, split
 from .._bridge.bridge import Bridge
 from .._bridge.problem import Problem
 from .._failures import Verdict
-from .._references.birth_death import BirthDeath
 from .._snapshots import Cloud, Snapshot, as_snapshot
 
 
@@ -155,6 +154,6 @@ class NoDrift(Evidence):
         return bridge._cross_entropy()
 
     def sample_size(self, problem: Problem) -> float:
-        snapshots = problem.snapshots[:1] if isinstance(problem.reference, BirthDeath) else problem.snapshots
+        snapshots = problem.snapshots[:1] if problem.reference.family == "turnover" else problem.snapshots
         totals = {_count(snapshot.mass, None) for snapshot in snapshots}
         return totals.pop() if np.isnan(self.size) and len(totals) == 1 else float(self.size)

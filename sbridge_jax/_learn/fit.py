@@ -10,7 +10,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from .._bridge.bridge import Bridge
 from .._bridge.problem import as_problem
@@ -104,18 +104,21 @@ class Fit(eqx.Module):
         if not 0 <= index < len(best):
             raise IndexError(f"index = {index} is out of range: the fit has {len(best)} parameters.")
         chart, error, along = objective.chart, errors[index], np.arange(len(best)) == index
-        reach = 4 * error if np.isfinite(error) else 6 if error == np.inf else 1
+        low, high = (-4 * error, 4 * error) if np.isfinite(error) else (-1, 1)
+        if error == np.inf:
+            # The search may have run far along a plateau, whose edge lies back toward the start.
+            low, high = min(-3, -best[index] - 1), max(3, -best[index] + 1)
 
         def value(offset: float) -> float:
             return float(chart.values_of(chart.at(best + np.where(along, offset, 0)))[index])
 
         # From the top down, since a larger epsilon is the better warm start.
-        offsets, losses, warm = np.linspace(reach, -reach, 25), [], self.bridge
+        offsets, losses, warm = np.linspace(high, low, 25), [], self.bridge
         for offset in offsets:
             objective, point = objective.evaluate(best + offset * along, warm, slope=False)
             losses, warm = [point.loss if point.loss < math.inf else math.nan, *losses], point.warm
         gains = np.nan_to_num(size, nan=1) * (self.loss - np.array(losses))
-        values, estimate = np.array([value(offset) for offset in offsets[::-1]]), value(0)
+        values, estimate = np.array([value(offset) for offset in offsets[::-1]]), value(0.0)
         stderr = float(chart.values_of(chart.errors(best, errors))[index])
         return Curve(
             chart.names[index], values, gains, estimate, stderr, (value(-1.96 * error), value(1.96 * error))

@@ -155,6 +155,8 @@ def pinned_step(key: PRNGKeyArray, state: Array, before: Moment, now: Moment) ->
 class Reference(eqx.Module):
     """The process that the population would follow if nothing steered it."""
 
+    family: eqx.AbstractClassVar[str]  # the interface through which it is solved
+
     def learned(self) -> Any:
         """The parameters that a fit varies by default."""
         return self.epsilon  # pyright: ignore[reportAttributeAccessIssue]
@@ -190,6 +192,7 @@ def unknown_sizes(name: str) -> ValueError:
 class Markov(Reference):
     """A process whose whole state is observed, so that each pair of snapshots is a problem of its own."""
 
+    family: ClassVar[str] = "markov"
     symmetric: eqx.AbstractClassVar[bool]  # a move is certain to be as likely as its reverse
 
     @abc.abstractmethod

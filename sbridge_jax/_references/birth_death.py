@@ -1,7 +1,7 @@
 """An open population: one whose members are born and die as they move."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -38,6 +38,7 @@ class BirthDeath(Reference):
     births: Scalar
     deaths: Scalar
     birthplaces: Float[Array, "..."] | None
+    family: ClassVar[str] = "turnover"
 
     def __init__(self, motion: Any, births: Any, deaths: Any, *, birthplaces: Any = None) -> None:
         if not isinstance(motion, Markov):

@@ -187,6 +187,7 @@ class Smooth(Reference):
     """A process with inertia, of which only positions are seen."""
 
     epsilon: eqx.AbstractVar[Scalar]
+    family: ClassVar[str] = "smooth"
 
     @property
     def has_sizes(self) -> bool:

@@ -4,7 +4,7 @@ import functools
 
 import jax
 from jaxtyping import Array
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from .. import _control
 from .._batching import batch_max

@@ -10,7 +10,11 @@ _EARTH_RADIUS = 6371.0
 
 
 class Counties(NamedTuple):
-    """One entry for each of the 3,142 counties. `points` are in kilometres, on an equal-area map."""
+    """One entry for each of the 3,142 counties. `points` are in kilometres, on an equal-area map.
+
+    >>> sb.datasets.us_counties().points.shape
+    (3142, 2)
+    """
 
     fips: np.ndarray
     name: np.ndarray
@@ -33,11 +37,8 @@ def us_counties() -> Counties:
     'Los Angeles County'
     """
     fips, name, state, longitude, latitude, before, after = columns("us_counties")
-    longitude, latitude = longitude.astype(float), latitude.astype(float)
     points = _albers(np.radians(longitude), np.radians(latitude))
-    return Counties(
-        fips.astype(int), name, state, longitude, latitude, points, before.astype(int), after.astype(int)
-    )
+    return Counties(fips, name, state, longitude, latitude, points, before, after)
 
 
 def _albers(longitude: np.ndarray, latitude: np.ndarray) -> np.ndarray:

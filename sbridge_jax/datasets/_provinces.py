@@ -12,6 +12,9 @@ class Provinces(NamedTuple):
 
     `distances` are between principal cities, in a unit that the source does not state. `longitude` and
     `latitude` are roughly those cities', for maps.
+
+    >>> str(sb.datasets.canadian_migration().name[5])
+    'ONT'
     """
 
     name: np.ndarray
@@ -47,6 +50,6 @@ def canadian_migration() -> Provinces:
     340
     """
     *_, people, distance = columns("canadian_migration")
-    distances, flows = (column.astype(int).reshape(len(_CITIES), -1) for column in (distance, people))
+    distances, flows = (column.reshape(len(_CITIES), -1) for column in (distance, people))
     longitude, latitude = np.array(list(_CITIES.values())).T
     return Provinces(np.array(list(_CITIES)), longitude, latitude, distances, flows)

@@ -8,7 +8,12 @@ from ._tables import columns
 
 
 class Storms(NamedTuple):
-    """Storms in order of date. `tracks[storm, k]` is the longitude and latitude at `hours[k]`, in degrees."""
+    """Storms in order of date. `tracks[storm, k]` is the longitude and latitude at `hours[k]`, in degrees.
+
+    >>> storms = sb.datasets.atlantic_storms()
+    >>> str(storms.name[0]), storms.tracks[0, 0].tolist()
+    ('Amy', [-79.0, 27.5])
+    """
 
     name: np.ndarray
     year: np.ndarray
@@ -25,6 +30,6 @@ def atlantic_storms() -> Storms:
     (21, 2)
     """
     name, year, hours, *position = columns("atlantic_storms")
-    first = hours == "0"
-    tracks = np.column_stack(position).astype(float).reshape(first.sum(), -1, 2)
-    return Storms(name[first], year[first].astype(int), np.unique(hours.astype(int)), tracks)
+    first = hours == 0
+    tracks = np.column_stack(position).reshape(first.sum(), -1, 2)
+    return Storms(name[first], year[first], np.unique(hours), tracks)

@@ -93,8 +93,8 @@ def flows(
     if labels is not None:
         for name, site in zip(_labels(labels, len(starts)), starts, strict=True):
             ax.annotate(name, tuple(site), (4, 6), textcoords="offset points", zorder=4)
-    ax.margins(0.12)
-    ax.set_aspect("equal", "datalim")
+    ax.margins(0.08, 0.2)
+    ax.set_aspect("equal")
     return ax
 
 

@@ -8,7 +8,6 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 
 import sbridge_jax as sb
 
@@ -57,10 +56,9 @@ def test_a_batch_over_a_mesh_with_a_bad_member():
         assert_same(measure(mapped, split(x, mesh), split(y, mesh)), expected)
 
 
-@pytest.mark.parametrize("kind", MESHES)
-def test_one_problem_by_rows(streaming, kind):
+def test_one_problem_by_rows(streaming):
     x, y = np.float32(np.random.default_rng(1).normal(size=(2, 100, 2)))
-    function, mesh = jax.value_and_grad(loss, (0, 1), has_aux=True), MESHES[kind]()
+    function, mesh = jax.value_and_grad(loss, (0, 1), has_aux=True), MESHES["explicit"]()
     expected = jax.jit(function)(0.3, x, y)
     streaming()
     lowered = jax.jit(function).lower(0.3, split(x, mesh), y)

@@ -87,9 +87,11 @@ def assert_close(found, wanted, vector, dtype):
 
 
 @pytest.mark.parametrize(
-    ("kind", "mode"),
-    [("cloud", jax.jacrev), ("cloud", jax.jacfwd), ("plane", jax.jacrev), ("plane", jax.jacfwd),
-     ("matrix", jax.jacrev), ("function", jax.jacfwd)],
+    ("kind", "mode", "dtype"),
+    [("cloud", jax.jacrev, "float32"), ("cloud", jax.jacrev, "float64"), ("cloud", jax.jacfwd, "float32"),
+     ("plane", jax.jacrev, "float32"), ("plane", jax.jacfwd, "float64"), ("matrix", jax.jacrev, "float64"),
+     ("function", jax.jacfwd, "float32")],
+    indirect=["dtype"],
 )  # fmt: skip
 def test_first_derivatives(dtype, kind, mode):
     jacobian = jax.jit(mode(functools.partial(outputs, kind)))

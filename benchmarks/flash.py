@@ -1,0 +1,31 @@
+"""FlashSinkhorn, which needs PyTorch and an NVIDIA card."""
+
+import functools
+
+import numpy as np
+
+from .check import marginal_error
+
+
+def flash(workload, backend):
+    """Its dense solver takes a count of iterations, so the fewest that suffice are found first."""
+    import flash_sinkhorn
+    import torch
+
+    a, x, b, y = (torch.as_tensor(part).cuda() for part in (workload.a, workload.x, workload.b, workload.y))
+
+    def run(**options):
+        loss = flash_sinkhorn.SamplesLoss(
+            blur=workload.epsilon**0.5, half_cost=True, potentials=True, backend=backend, **options
+        )
+        f, g = (part.cpu().numpy() / workload.epsilon for part in loss(a, x, b, y))
+        return f + np.log(workload.a), g + np.log(workload.b)
+
+    if backend == "multiscale":
+        return functools.partial(run, tol=workload.tol / 2)
+    fixed = {"use_epsilon_scaling": False, "eps": workload.epsilon, "allow_tf32": False, "autotune": False}
+    for count in np.geomspace(4, 1024, 17).round():
+        attempt = functools.partial(run, n_iters=int(count), **fixed)
+        if marginal_error(workload, attempt()) <= workload.tol:
+            break
+    return attempt
