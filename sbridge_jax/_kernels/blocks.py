@@ -4,10 +4,12 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
+from jax.ops import segment_sum
 from jaxtyping import Array, Bool, Float, Int
 
 from .. import _control
-from .._arrays import LOG_ZERO, log_mass
+from .._arrays import LOG_ZERO, Scalar, dot, log_mass, unit_mass
+from .base import Vector
 
 Order = Int[Array, " _"]
 PerPoint = Float[Array, "blocks length"]
@@ -49,6 +51,25 @@ def centroids(points: Float[Array, "blocks length d"], mass: PerPoint) -> tuple[
     shares = jnp.where(total > 0, mass / jnp.where(total > 0, total, 1), 1 / mass.shape[1])[..., None]
     centres = (shares * points).sum(axis=1)
     return centres, (shares * (points - centres[:, None]) ** 2).sum(axis=(1, 2))
+
+
+def binned(points: Float[Array, "n d"], mass: Vector, weights: Vector) -> tuple[Array, Vector, Scalar]:
+    """Points merged in the cells of a lattice, which is far quicker than a tree in few dimensions.
+
+    The cells' centres under `weights`, their masses, and the mean variance within them along an axis.
+    """
+    (size, dimension), occupied = points.shape, weights[:, None] > 0
+    side, points = round((size / LEAF) ** (1 / dimension)), jnp.where(occupied, points, 0)
+    mean = dot(weights, points)
+    reach = 3 * jnp.sqrt(dot(weights, (points - mean[None]) ** 2))
+    low = jnp.maximum(jnp.where(occupied, points, jnp.inf).min(axis=0), mean - reach)
+    high = jnp.minimum(jnp.where(occupied, points, -jnp.inf).max(axis=0), mean + reach)
+    places = jnp.nan_to_num(side * (points - low[None]) / (high - low)[None]).clip(0, side - 1)
+    cells = jnp.ravel_multi_index(tuple(places.astype(jnp.int32).T), (side,) * dimension, mode="clip")
+    sums = segment_sum(jnp.column_stack([weights, weights[:, None] * points]), cells, side**dimension)
+    centres = sums[:, 1:] / unit_mass(sums[:, :1])
+    variance = dot(weights, (points - centres[cells]) ** 2).mean()
+    return centres, segment_sum(mass, cells, side**dimension), variance
 
 
 class Envelope(NamedTuple):

@@ -5,12 +5,16 @@ from jaxtyping import Array, Float
 
 from .. import _hardware
 from .._arrays import map_tiles
-from .._sites import Lattice, Sites
-from .base import Absorbed, Kernel, Means, Tilted, Vector
+from .._batching import pooled
+from .._sites import Lattice, Scatter, Sites
+from .base import Absorbed, Coarse, Kernel, Means, Tilted, Vector
+from .blocks import binned
 from .dense import Dense
 from .separable import Separable
 from .squares import Gaussian, log_gaussian
 from .streamed import Streamed
+
+_WORTH_COARSENING = 1500  # points
 
 
 def gaussian(x: Sites, y: Sites) -> Gaussian:
@@ -58,6 +62,15 @@ class Pointwise(Gaussian):
         if isinstance(self.x, Lattice) and isinstance(self.y, Lattice):
             return Separable(self.x, self.y)
         return self.held().shared()
+
+    def coarsened(self, a: Vector, b: Vector) -> Coarse | None:
+        points = self.x.points(), self.y.points()
+        if min(self.shape) < _WORTH_COARSENING or points[0].shape[1] > 3:
+            return None
+        (x, a, x_variance), (y, b, y_variance) = map(binned, points, (a, b), pooled((a, b), points))
+        return Coarse(
+            Pointwise(Scatter(x), Scatter(y)), a, b, Pointwise(self.y, Scatter(x)), x_variance + y_variance
+        )
 
     @property
     def brief(self) -> bool:
