@@ -1,8 +1,6 @@
 """Real populations, with default options in float32."""
 
-import os
-import subprocess
-import sys
+import runpy
 
 import numpy as np
 import pandas as pd
@@ -39,12 +37,11 @@ def test_the_shipped_table():
     assert abs(np.linalg.norm(chicago - houston) - 1500) < 30
 
 
-def test_the_demo(tmp_path):
-    environment = os.environ | {"XLA_FLAGS": "", "PYTHONPATH": os.path.dirname(os.path.dirname(sb.__file__))}
-    command = [sys.executable, "-m", "sbridge_jax"]
-    text = subprocess.run(
-        command, cwd=tmp_path, env=environment, capture_output=True, text=True, check=True
-    ).stdout
+def test_the_demo(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.argv", ["sbridge_jax"])
+    runpy.run_module("sbridge_jax", run_name="__main__")
+    text = capsys.readouterr().out
     assert (
         "Converged" in text
         and text.count(" -> ") == 10

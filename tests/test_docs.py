@@ -14,5 +14,6 @@ PAGES = {
 
 
 @pytest.mark.parametrize("page", sorted(page for page, blocks in PAGES.items() if blocks))
-def test_page(page):
+def test_page(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     exec(compile("\n".join(PAGES[page]), page, "exec"), {})

@@ -26,6 +26,8 @@ LAYERS = ["", "_kernels", "_solver", "_references", "_bridge", "_learn", "datase
 def test_public_names_are_pinned_and_each_has_an_example(module):
     assert sorted(module.__all__) == NAMES[module].split()
     assert {name for name in vars(module) if not name.startswith("_")} <= {*module.__all__, "jaxtyping"}
+    manual = (ROOT.parent / "docs" / "api.md").read_text("utf-8")
+    assert not [name for name in module.__all__ if f"::: {module.__name__}.{name}" not in manual]
     values = {name: getattr(module, name) for name in module.__all__}
     assert not [name for name, v in values.items() if not inspect.ismodule(v) and ">>>" not in v.__doc__]
 

@@ -33,7 +33,7 @@ def main(address, count, rank):
 
     # Outside jit a failure raises in every process, so none is left waiting for the others.
     try:
-        sb.solve([sb.Cloud(x), sb.Cloud(y)], sb.Brownian(0.1), max_steps=1)
+        sb.solve([sb.Cloud(x[:100]), sb.Cloud(y[:50])], sb.Brownian(0.1), max_steps=1)
     except sb.BridgeError as error:
         report["failure"] = str(error)
     print(json.dumps(report))

@@ -1,0 +1,38 @@
+"""Inputs that merging sites could mishandle, at sizes where a solve starts from a coarse problem."""
+
+import numpy as np
+import pytest
+
+import sbridge_jax as sb
+
+RNG = np.random.default_rng(0)
+
+
+def assert_matches(bridge, a, b, case):
+    for mass, found in (a, bridge.pull(np.ones(b.shape))), (b, bridge.push(np.ones(a.shape))):
+        assert np.abs(found - mass / mass.sum()).sum() <= bridge.error + 1e-6 < 1e-3, case
+
+
+def test_clouds():
+    (x, y), even = RNG.normal(size=(2, 1500, 2)), np.ones(1500)
+    first = (np.arange(1500) < 3)[:, None]
+    cases = {
+        "far padding": (np.where(first, 1e12, x), y, even * ~first[:, 0], even),
+        "outliers": (x, np.where(first, 40, y), even, even),
+        "one place": (0 * x, y, even, even),
+        "a line": (x * [1, 0], y * [1, 0], even, even),
+        "three points": (x, y, even * first[:, 0], RNG.uniform(size=1500) ** 30),
+    }
+    for case, (x, y, a, b) in cases.items():
+        assert_matches(sb.solve([sb.Cloud(x, a), sb.Cloud(y, b)], sb.Brownian(0.05)), a, b, case)
+    with pytest.raises(ValueError, match="not finite"):
+        sb.solve([sb.Cloud(x * np.nan), sb.Cloud(y)], sb.Brownian(0.05))
+
+
+def test_grids():
+    axes = np.cumsum(RNG.uniform(0.5, 1.5, 130))[::-1], np.arange(127.0)
+    speckled = RNG.uniform(size=(2, 130, 127)) * (RNG.uniform(size=(2, 130, 127)) < 0.3)
+    corners = np.zeros((2, 130, 127))
+    corners[0, 0, 0] = corners[1, -1, -1] = corners[1, 0, -1] = 1
+    for case, ((a, b), epsilon) in enumerate([(speckled, 4.0), (speckled, 1e6), (corners, 4.0)]):
+        assert_matches(sb.solve([sb.Grid(a, *axes), sb.Grid(b, *axes)], sb.Brownian(epsilon)), a, b, case)
