@@ -29,7 +29,9 @@ def as_float(value: Any, name: str) -> Any:
     if not isinstance(value, jax.Array):
         try:
             value = np.asarray(value)
-            if value.dtype.kind in "OSUmM":
+            if value.dtype.kind in "mM":
+                raise TypeError("dates and durations have no unit here. Convert them to, say, days or years.")
+            if value.dtype.kind in "OSU":
                 value = np.asarray(value.tolist(), float)
         except (TypeError, ValueError) as error:
             raise TypeError(f"{name} must be an array of real numbers: {error}") from None

@@ -1,5 +1,6 @@
 """A user's snapshots, reference and times, in one dtype and checked."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -66,15 +67,33 @@ def _valid_parts(problem: Problem) -> tuple[tuple[Snapshot, ...], Reference, Vec
     return problem.snapshots, problem.reference, durations(problem.times)
 
 
+def _check_labels(marginals: Any, names: Sequence[str]) -> None:
+    """pandas would align these by label, and a solve goes by position."""
+    series = [
+        (name, each.index) for name, each in zip(names, marginals, strict=True) if hasattr(each, "iloc")
+    ]
+    for (first, labels), (second, others) in itertools.pairwise(series):
+        if not labels.equals(others) and set(labels) == set(others):
+            raise ValueError(
+                f"{first} and {second} have the same labels in different orders, but states are matched by "
+                "position. Put both in the reference's order with reindex, or drop the labels with to_numpy."
+            )
+
+
 def as_problem(marginals: Any, reference: Any, times: Any, names: Sequence[str] = ()) -> Problem:
     """Everything in the dtype that the snapshots and the reference promote to."""
     if not isinstance(reference, Reference):
         raise TypeError(
             f"reference must be a process such as sb.Brownian(epsilon), not {type(reference).__name__}."
         )
+    if hasattr(marginals, "columns"):
+        raise TypeError(
+            "marginals is a table. Pass a list of its columns, such as [table.before, table.after]."
+        )
     if isinstance(marginals, Snapshot | Soft) or len(marginals) < 2:
         raise ValueError("marginals must be a sequence of at least two snapshots.")
     names = tuple(names or (f"marginals[{index}]" for index in range(len(marginals))))
+    _check_labels(marginals, names)
     parts = [(each.snapshot, each.penalty) if isinstance(each, Soft) else (each, None) for each in marginals]
     snapshots, penalties = zip(*parts, strict=True)
     snapshots = tuple(map(as_snapshot, snapshots, names))
