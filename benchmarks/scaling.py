@@ -20,7 +20,7 @@ TENFOLD = {
     "batch": ("members", 10, {"size": 5120}),
     "batch-cold": ("members", 10, {"size": 5120}),
     "minibatch": ("points", 10, {"size": 2560}),
-    "large3": ("points", 10, {"size": 500_000}),
+    "large3": ("points", 3, {"size": 150_000}),
     "small": ("cells", 10, {"size": 1500}),
 }
 LARGEST = {
@@ -61,14 +61,14 @@ def main():
         exponents = np.log([large.warm / small.warm, much / little]) / np.log(factor)
         times, memories = f"{duration(small.warm)} → {duration(large.warm)}", f"{little:.1f} → {much:.0f}"
         sweeps = f"{small.steps} → {large.steps}"
-        grown.append([name, what, sweeps, times, f"{exponents[0]:.2f}", memories, f"{exponents[1]:.2f}"])
+        grown.append([name, f"{factor:.0f} × the {what}", sweeps, times, f"{exponents[0]:.2f}", memories, f"{exponents[1]:.2f}"])
         print(*grown[-1], sep="  ", flush=True)
     for name, arguments in LARGEST.items():
         result, working = isolated(measure, arguments, 60)
         largest.append([name, duration(result.warm), f"{working:.0f}", f"{result.memory:.0f}"])
         print(*largest[-1], sep="  ", flush=True)
     first = table(
-        ["Workload", "Ten times the", "Sweeps", "Time", "Exponent", "Working MB", "Exponent"], grown
+        ["Workload", "Grown to", "Sweeps", "Time", "Exponent", "Working MB", "Exponent"], grown
     )
     publish("scaling", f"{first}\n\n{table(['Problem', 'Time', 'Working MB', 'Peak MB'], largest)}")
 
