@@ -61,15 +61,23 @@ def main():
         exponents = np.log([large.warm / small.warm, much / little]) / np.log(factor)
         times, memories = f"{duration(small.warm)} → {duration(large.warm)}", f"{little:.1f} → {much:.0f}"
         sweeps = f"{small.steps} → {large.steps}"
-        grown.append([name, f"{factor:.0f} × the {what}", sweeps, times, f"{exponents[0]:.2f}", memories, f"{exponents[1]:.2f}"])
+        grown.append(
+            [
+                name,
+                f"{factor:.0f} × the {what}",
+                sweeps,
+                times,
+                f"{exponents[0]:.2f}",
+                memories,
+                f"{exponents[1]:.2f}",
+            ]
+        )
         print(*grown[-1], sep="  ", flush=True)
     for name, arguments in LARGEST.items():
         result, working = isolated(measure, arguments, 60)
         largest.append([name, duration(result.warm), f"{working:.0f}", f"{result.memory:.0f}"])
         print(*largest[-1], sep="  ", flush=True)
-    first = table(
-        ["Workload", "Grown to", "Sweeps", "Time", "Exponent", "Working MB", "Exponent"], grown
-    )
+    first = table(["Workload", "Grown to", "Sweeps", "Time", "Exponent", "Working MB", "Exponent"], grown)
     publish("scaling", f"{first}\n\n{table(['Problem', 'Time', 'Working MB', 'Peak MB'], largest)}")
 
 
