@@ -46,15 +46,13 @@ def float64():
 def streaming(monkeypatch):
     """A function that makes kernels of over 4,096 entries stream, in small blocks, until the test ends."""
 
-    def start(**sizes):
-        monkeypatch.setattr(
-            _hardware, "CPU", _hardware.CPU._replace(**{"dense": 2**12, "height": 16} | sizes)
-        )
+    from sbridge_jax import _hardware
+
+    def start():
+        monkeypatch.setattr(_hardware, "CPU", _hardware.CPU._replace(dense=2**12, height=16))
         monkeypatch.setattr("sbridge_jax._kernels.streamed.BLOCK", 16)
         monkeypatch.setattr("sbridge_jax._kernels.streamed._WIDTHS", 2)
         jax.clear_caches()
-
-    from sbridge_jax import _hardware
 
     yield start
     jax.clear_caches()

@@ -14,6 +14,7 @@ from .compare import Row, details, race, setting, summary
 from .flash import flash
 from .measure import Measurement, isolated
 from .report import publish
+from .rows import ROWS as USUAL
 from .solvers import OURS, SOLVERS, STREAMED, our_bridge
 from .workloads import batch, cloud, features, image, minibatch
 
@@ -29,8 +30,8 @@ def streamed(backend):
 
 
 ROWS = {
-    "large3": Row(partial(cloud, size=50_000, dimension=3), 1, streamed("multiscale")),
-    "large64": Row(partial(features, size=50_000, dimension=64, epsilon=1.0), 1, streamed("alternating")),
+    "large3": Row(USUAL["large3"].make, 1, streamed("multiscale")),
+    "large64": Row(USUAL["large64"].make, 1, streamed("alternating")),
     "cloud": Row(partial(cloud, size=16_000), 5, only(SOLVERS, "OTT momentum 1.8", "OTT default")),
     "features": Row(partial(features, size=16_000), 5, only(SOLVERS, "OTT default", "OTT momentum 1.5")),
     "image": Row(partial(image, size=512), 5, only(SOLVERS, "OTT momentum 1.8")),

@@ -48,7 +48,7 @@ def from_blocks(blocks: Array, order: Order) -> Array:
 def centroids(points: Float[Array, "blocks length d"], mass: PerPoint) -> tuple[Array, Array]:
     """Each block's centre of mass, and its variance summed over the axes."""
     total = mass.sum(axis=1, keepdims=True)
-    shares = jnp.where(total > 0, mass / jnp.where(total > 0, total, 1), 1 / mass.shape[1])[..., None]
+    shares = jnp.where(total > 0, mass / unit_mass(total), 1 / mass.shape[1])[..., None]
     centres = (shares * points).sum(axis=1)
     return centres, (shares * (points - centres[:, None]) ** 2).sum(axis=(1, 2))
 
@@ -96,7 +96,7 @@ class Envelope(NamedTuple):
         """The upper bound holds for the `counted` points, which must include all that have mass."""
         points, potential, mass = lax.stop_gradient((points, potential, mass))
         (centres, variance), total = centroids(points, mass), mass.sum(axis=1)
-        shares = mass / jnp.where(total > 0, total, 1)[:, None]
+        shares = mass / unit_mass(total)[:, None]
         mean = (shares * jnp.where(mass > 0, potential, 0)).sum(axis=1)
         offsets = jnp.where(counted[..., None], points - centres[:, None], 0)
         rise = jnp.where(mass > 0, potential - mean[:, None], 0)[..., None]

@@ -59,11 +59,11 @@ class Pair(System):
             def sweep(correction: Vector) -> Sweep:
                 # f and g are the small parts here: rounding the whole would make the iteration noisy.
                 g = base + correction
-                f, matched = (
-                    absorbed.sweep(g)
-                    if absorbed.sweep
-                    else (f := -absorbed.log_pull(g), -absorbed.log_push(f))
-                )
+                if absorbed.sweep:
+                    f, matched = absorbed.sweep(g)
+                else:
+                    f = -absorbed.log_pull(g)
+                    matched = -absorbed.log_push(f)
                 step = jnp.where(b > 0, matched - g, 0)
                 gradient = excess(b, step)
                 whole_f = absorbed.row + f
