@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from .._arrays import LOG_ZERO, Scalar, dot, headroom, inverse_cdf, log_mass, map_tiles, unit_mass
+from .._arrays import LOG_ZERO, Scalar, dot, einsum, headroom, inverse_cdf, log_mass, map_tiles, unit_mass
 from .._batching import pooled
 from .._hardware import BRIEF
 from .base import Absorbed, Kernel, Means, Summary, Tilted, Vector
@@ -86,13 +86,27 @@ class Dense(Kernel):
         return Dense(self.log_kernel, plain=True)
 
     def tilt(self, f: Vector, g: Vector, a: Vector, b: Vector) -> Tilted:
-        return _tilted(*_balanced(self.log_kernel, f, g, a, b), a, b)
+        matrix, left, right = _balanced(self.log_kernel, f, g, a, b)
+        tilted = _tilted(matrix, left, right, a, b)
+        return tilted._replace(columns=lambda weights: _in_runs(weights * (a / left), matrix) / right)
 
     def means(self, f: Vector, g: Vector, a: Vector, b: Vector) -> Means:
         matrix, left, right = _balanced(self.log_kernel, f, g, a, b)
         means = _tilted(matrix, left, right, a, b).means()
         scale = jnp.sqrt((b > 0) / means.ratios[1])[None]
         return means._replace(returns=lambda: ((matrix * scale) ** 2).sum(axis=1) / means.ratios[0])
+
+
+def _in_runs(vector: Vector, matrix: LogMatrix) -> Vector:
+    """`vector @ matrix`, adding up short runs of rows first: one long run of equal terms loses digits."""
+    count = -(-len(vector) // 128)
+    vector, matrix = (
+        jnp.pad(part, [(0, -len(part) % count)] + [(0, 0)] * (part.ndim - 1)).reshape(
+            count, -1, *part.shape[1:]
+        )
+        for part in (vector, matrix)
+    )
+    return einsum("cr,crm->cm", vector, matrix).sum(axis=0)
 
 
 def _tilted(matrix: LogMatrix, left: Vector, right: Vector, a: Vector, b: Vector) -> Tilted:

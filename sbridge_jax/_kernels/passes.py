@@ -104,30 +104,35 @@ def _exact_change(values: Lines, x: Axis, y: Axis, change: Lines) -> Lines:
     return jax.jvp(lambda values: gaussian_pass(values, x, y, _CHANGE_LENGTHS), (values,), (change,))[1]
 
 
-def _blocks(axis: Float[Array, " n"], count: int) -> tuple[Float[Array, " p"], Float[Array, "p u"]]:
+def _blocks(axis: Float[Array, " n"], count: int) -> tuple[Array, Array, Array]:
     """The centres of at most `count` blocks, and the offsets within them."""
     length = -(-len(axis) // count)
     blocks = jnp.pad(axis, (0, -len(axis) % length), mode="edge").reshape(-1, length)
     centres = (blocks[:, 0] + blocks[:, -1]) / 2
-    return centres, blocks - centres[:, None]
+    return centres, blocks - centres[:, None], blocks
 
 
 def _blocked_pass(counts: Counts, values: Lines, x: Axis, y: Axis, shifts: Axis | None) -> Lines:
     lines = values.shape[1]
-    y_centres, w = _blocks(y, counts[1])
+    y_centres, w, y_blocks = _blocks(y, counts[1])
     padded = jnp.pad(values, ((0, w.size - len(y)), (0, 0)), constant_values=LOG_ZERO)
     padded = padded.reshape(*w.shape, lines)
 
-    def from_every_block(tile: tuple[Array, Array]) -> Float[Array, "p u lines"]:
-        x_centres, u = tile
+    def from_every_block(tile: tuple[Array, Array, Array]) -> Float[Array, "p u lines"]:
+        x_centres, u, x_blocks = tile
         offset = (x_centres[:, None] - y_centres[None])[:, :, None, None]
         if shifts is not None:
             offset -= shifts[None, None, None]
-        inputs = padded[None] + (offset - w[None, :, :, None] / 2) * w[None, :, :, None]
+        shift = 0 if shifts is None else shifts[None, None, None]
+        from_centres = x_centres[:, None, None, None] - y_blocks[None, :, :, None] - shift
+        to_centres = x_blocks[:, None, :, None] - y_centres[None, :, None, None] - shift
+        inputs = (offset - w[None, :, :, None] / 2) * w[None, :, :, None]
+        inputs = padded[None] + jnp.where(wide_inputs, -(from_centres**2) / 2, inputs)
         input_top = lax.stop_gradient(inputs).max(axis=2, keepdims=True)
         matrix = jnp.exp(u[:, None, :, None] * w[None, :, None, :])
         sums = einsum("pquw,pqwl->pqul", matrix, jnp.exp(inputs - input_top))
-        outputs = input_top - (offset + u[:, None, :, None]) ** 2 / 2
+        outputs = (offset + u[:, None, :, None] / 2) * u[:, None, :, None]
+        outputs = input_top - jnp.where(wide_inputs, outputs, to_centres**2 / 2)
         if len(w) == 1:
             return (outputs + jnp.log(sums))[:, 0]
         output_top = lax.stop_gradient(outputs).max(axis=1)
@@ -135,6 +140,7 @@ def _blocked_pass(counts: Counts, values: Lines, x: Axis, y: Axis, shifts: Axis 
         # XLA's CPU reduction is 30 times slower with an axis of length 1 after the one that it sums.
         return output_top + jnp.log(terms.reshape(*terms.shape[:2], -1).sum(axis=1)).reshape(output_top.shape)
 
-    x_centres, u = _blocks(x, counts[0])
+    x_centres, u, x_blocks = _blocks(x, counts[0])
+    wide_inputs = jnp.abs(w).max() > jnp.abs(u).max()
     width = len(w) * (max(u.shape[1], w.shape[1]) * lines + u.shape[1] * w.shape[1])
-    return map_tiles(from_every_block, (x_centres, u), width).reshape(-1, lines)[: len(x)]
+    return map_tiles(from_every_block, (x_centres, u, x_blocks), width).reshape(-1, lines)[: len(x)]

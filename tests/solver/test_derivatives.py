@@ -264,9 +264,14 @@ def test_second_derivatives_through_a_scan():
     assert jax.grad(jax.grad(scanned, 1))(0.5, 1.0) == pytest.approx((high - low) / 2e-3, 1e-2)
 
 
-def test_memory_does_not_depend_on_the_steps():
-    def memory(max_steps):
-        gradient = jax.grad(lambda vector: outputs("cloud", vector, max_steps=max_steps)[1])
-        return jax.jit(gradient).lower(jnp.asarray(flat({}))).compile().memory_analysis().temp_size_in_bytes
+def test_a_gradient_keeps_nothing_from_its_sweeps():
+    x, y = np.float32(np.random.default_rng(0).normal(size=(2, 100, 2)))
 
-    assert memory(100_000) == memory(10)
+    def loss(x):
+        bridge = sb.solve([sb.Cloud(x), sb.Cloud(y)], sb.Brownian(0.02), method=sb.Sinkhorn())
+        return (bridge.plan() ** 2).sum(), bridge.steps
+
+    compiled = jax.jit(jax.grad(loss, has_aux=True)).lower(x).compile()
+    steps = int(compiled(x)[1])
+    # Going back through the sweeps would need at least the two potentials of each.
+    assert compiled.memory_analysis().temp_size_in_bytes < steps * 2 * x[:, 0].nbytes / 2
