@@ -46,12 +46,12 @@ def float64():
 def streaming(monkeypatch):
     """A function that makes kernels of over 4,096 entries stream, in small blocks, until the test ends."""
 
-    from sbridge_jax import _hardware
+    from sbridge_jax._jax import hardware
 
     def start():
-        monkeypatch.setattr(_hardware, "CPU", _hardware.CPU._replace(dense=2**12, height=16))
-        monkeypatch.setattr("sbridge_jax._kernels.streamed.BLOCK", 16)
-        monkeypatch.setattr("sbridge_jax._kernels.streamed._WIDTHS", 2)
+        monkeypatch.setattr(hardware, "CPU", hardware.CPU._replace(dense=2**12, height=16))
+        monkeypatch.setattr("sbridge_jax._kernels.gaussian.strips.BLOCK", 16)
+        monkeypatch.setattr("sbridge_jax._kernels.gaussian.strips._WIDTHS", 2)
         jax.clear_caches()
 
     yield start

@@ -4,22 +4,23 @@ import importlib as _importlib
 import typing as _typing
 
 from . import datasets
-from ._bridge.bridge import Bridge
+from ._bridge.base import Bridge
 from ._bridge.inertial import InertialBridge
-from ._bridge.solve import resolution, solve
-from ._failures import BridgeError, Status
+from ._inputs.failures import BridgeError, Status
+from ._inputs.snapshots import Cloud, Grid, Soft
 from ._learn.divergence import divergence
 from ._learn.evidence import Flows, Holdout, NoDrift
 from ._learn.fit import Fit, fit
-from ._references.birth_death import BirthDeath
-from ._references.brownian import Brownian
+from ._references.diffusion.brownian import Brownian
+from ._references.diffusion.linear import OrnsteinUhlenbeck
 from ._references.gibbs import Gibbs
-from ._references.inertial import Inertial
-from ._references.jump import Jump, great_circle
-from ._references.linear import OrnsteinUhlenbeck
-from ._references.three_point import ThreePoint
-from ._snapshots import Cloud, Grid, Soft
-from ._solver.methods import LBFGS, Sinkhorn
+from ._references.inertial.lattice import Inertial
+from ._references.inertial.three_point import ThreePoint
+from ._references.jump.chains import Jump, great_circle
+from ._references.unbalanced.birth_death import BirthDeath
+from ._solve.solve import resolution, solve
+from ._solver.lbfgs import LBFGS
+from ._solver.methods import Sinkhorn
 
 if _typing.TYPE_CHECKING:
     from . import plot

@@ -1,6 +1,7 @@
 """The package's surface and its layers."""
 
 import ast
+import graphlib
 import inspect
 import pathlib
 import subprocess
@@ -18,8 +19,8 @@ NAMES = {
     sb.plot: "animation convergence densities flows likelihood moves paths phase_portrait plan",
     sb.datasets: "Counties Provinces Storms atlantic_storms canadian_migration two_suburbs us_counties",
 }
-# A layer may import from those before it. Modules outside any package come first.
-LAYERS = ["", "_kernels", "_solver", "_references", "_bridge", "_learn", "datasets", "plot"]
+# A layer may import from those before it.
+LAYERS = "_jax _numerics _inputs _kernels _solver _references _bridge _solve _learn datasets plot".split()
 
 
 @pytest.mark.parametrize("module", NAMES, ids=lambda module: module.__name__)
@@ -32,15 +33,26 @@ def test_public_names_are_pinned_and_each_has_an_example(module):
     assert not [name for name, v in values.items() if not inspect.ismodule(v) and ">>>" not in v.__doc__]
 
 
-def test_imports_run_one_way():
-    for path in ROOT.rglob("*.py"):
-        layer = "".join(path.relative_to(ROOT).parts[:-1])
+def imports():
+    """For each module, those of the package that it imports."""
+    found = {}
+    for path in ROOT.glob("*/**/*.py"):
+        parts = path.relative_to(ROOT).with_suffix("").parts
+        found[parts] = set()
         for node in ast.walk(ast.parse(path.read_text("utf-8"))):
             if isinstance(node, ast.ImportFrom):
-                target = (node.module or "").split(".")[0]
                 assert "._src" not in (node.module or ""), path
-                if node.level and target in LAYERS and not path.name.startswith("__"):
-                    assert LAYERS.index(target) <= LAYERS.index(layer), f"{path} imports {target}"
+                if node.level:
+                    target = parts[: -node.level] + tuple(filter(None, (node.module or "").split(".")))
+                    found[parts] |= {target, *((*target, alias.name) for alias in node.names)}
+    return found
+
+
+def test_imports_run_one_way():
+    for module, targets in imports().items():
+        for target in targets:
+            assert LAYERS.index(target[0]) <= LAYERS.index(module[0]), f"{module} imports {target}"
+    graphlib.TopologicalSorter(imports()).prepare()
 
 
 def test_importing_changes_no_setting_and_leaves_matplotlib_alone():

@@ -1,1 +1,1 @@
-"""`solve`, and everything that can be read from its result."""
+"""The result of a solve, and its readouts."""

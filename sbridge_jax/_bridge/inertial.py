@@ -8,19 +8,22 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from .._alike import apply_to_one, scan_alike
-from .._arrays import Scalar, Split, dot, draw_many, einsum, log_mass
-from .._failures import Fault, Status, Verdict
-from .._references import splines
-from .._references.smooth import Model
-from .._snapshots import Cloud
-from .._solver.chain import Factors
-from .bridge import Bridge, Start
+from .._inputs.failures import Fault, Status, Verdict
+from .._inputs.snapshots import Cloud
+from .._inputs.times import locate, outside_fault
+from .._jax import hardware
+from .._jax.alike import apply_to_one, scan_alike
+from .._kernels.gaussian.entries import Points
+from .._numerics.arrays import Scalar, dot, einsum
+from .._numerics.compensated import Compensated
+from .._numerics.logs import log_mass
+from .._numerics.sampling import draw_many
+from .._references.inertial import splines
+from .._references.inertial.base import Hidden
+from .base import Bridge
 from .readouts import inside, point_faults
-from .times import locate, outside_fault
 
 Paths = Float[Array, "num t d"]
-Rows = Float[Array, "k d"]
 
 _NO_FACTORS = "An inertial bridge's factors depend on the velocity. Use phase_density or control."
 
@@ -42,19 +45,17 @@ class InertialBridge(Bridge):
     0.6875
     """
 
-    model: Model = eqx.field(repr=False)
-    factors: tuple[Factors, ...] = eqx.field(repr=False)
-    potentials: tuple[Array, ...] = eqx.field(repr=False)
+    hidden: Hidden = eqx.field(repr=False)
 
     def velocity_moments(self, t: Any) -> tuple[Float[Array, " d"], Float[Array, "d d"]]:
         """The mean and the covariance of the velocity at time `t`."""
         return self._settle(*_velocity_moments(self._single(), self._time(t)))
 
-    def mean_velocity(self, t: Any, points: Any) -> Rows:
+    def mean_velocity(self, t: Any, points: Any) -> Points:
         """The mean velocity of the particles at `points`. At a snapshot, of those at the nearest site."""
         return self._settle(*_mean_velocity(self._single(), self._time(t), self._points(points)))
 
-    def drift(self, t: Any, points: Any) -> Rows:
+    def drift(self, t: Any, points: Any) -> Points:
         """`mean_velocity`. Paths are smooth, so the forward and backward drifts are equal."""
         return self.mean_velocity(t, points)
 
@@ -64,7 +65,7 @@ class InertialBridge(Bridge):
         """The density μ(t, x, v) at `points` and `velocities`, both of shape `(k, d)`."""
         return self._settle(*_phase_density(self._single(), self._time(t), *self._states(points, velocities)))
 
-    def control(self, t: Any, points: Any, velocities: Any) -> Rows:
+    def control(self, t: Any, points: Any, velocities: Any) -> Points:
         """The acceleration a(t, x, v) = ε∇ᵥ log φ that steers the particles: dV = a dt + √ε dW."""
         return self._settle(*_control(self._single(), self._time(t), *self._states(points, velocities)))
 
@@ -101,10 +102,7 @@ class InertialBridge(Bridge):
     def _cross_entropy(self) -> Scalar:
         raise ValueError("NoDrift needs a Markov reference. For an inertial one use Holdout or Flows.")
 
-    def _starts(self) -> list[Start]:
-        return self.census.starts if self.census else [(self.potentials, self.model.frame.epsilon)]
-
-    def _states(self, points: Any, velocities: Any) -> tuple[Cloud, Rows]:
+    def _states(self, points: Any, velocities: Any) -> tuple[Cloud, Points]:
         cloud, speeds = self._points(points), Cloud(velocities).points.astype(self.cost.dtype)
         if speeds.shape != cloud.points.shape:
             raise ValueError(
@@ -113,40 +111,45 @@ class InertialBridge(Bridge):
         return cloud, speeds
 
 
+@hardware.placed
 @jax.jit
-def _velocity_moments(bridge: InertialBridge, t: Split) -> tuple[tuple[Array, Array], Verdict]:
+def _velocity_moments(bridge: InertialBridge, t: Compensated) -> tuple[tuple[Array, Array], Verdict]:
     place = locate(bridge.clock, t)
-    links = [leg.link for leg in bridge.legs]
+    laws = [interval.law for interval in bridge.intervals]
     course, (mean, square) = apply_to_one(
-        lambda link: (link.course.at(place.moment)[1], link.velocity_sums(place.moment)), links, place.leg
+        lambda law: (law.course.at(place.moment)[1], law.velocity_sums(place.moment)), laws, place.interval
     )
     return (course + mean, square - jnp.outer(mean, mean)), Verdict.of([outside_fault(place)])
 
 
+@hardware.placed
 @jax.jit
-def _mean_velocity(bridge: InertialBridge, t: Split, points: Cloud) -> tuple[Rows, Verdict]:
+def _mean_velocity(bridge: InertialBridge, t: Compensated, points: Cloud) -> tuple[Points, Verdict]:
     place = locate(bridge.clock, t)
     value = apply_to_one(
-        lambda leg: leg.link.drift(leg.ends, place.moment, points, False), bridge.legs, place.leg
+        lambda interval: interval.law.drift(interval.ends, place.moment, points, False),
+        bridge.intervals,
+        place.interval,
     )
     return value, Verdict.of(point_faults(place, points))
 
 
-def _velocity_fault(velocities: Rows) -> Fault:
+def _velocity_fault(velocities: Points) -> Fault:
     return Fault(~jnp.isfinite(velocities).all(), Status.invalid_points, "velocities holds NaN or inf.")
 
 
+@hardware.placed
 @jax.jit
 def _phase_density(
-    bridge: InertialBridge, t: Split, points: Cloud, velocities: Rows
+    bridge: InertialBridge, t: Compensated, points: Cloud, velocities: Points
 ) -> tuple[Array, Verdict]:
     place = locate(bridge.clock, t)
 
-    def both(link: Any) -> tuple[Array, Array]:
-        between = link.log_phase_density(inside(place, place.at_snapshot), points, velocities)
-        return jnp.exp(between), jnp.exp(link.log_velocity_law(place.moment, points, velocities))
+    def both(law: Any) -> tuple[Array, Array]:
+        between = law.log_phase_density(inside(place, place.at_snapshot), points, velocities)
+        return jnp.exp(between), jnp.exp(law.log_velocity_law(place.moment, points, velocities))
 
-    between, given_site = apply_to_one(both, [leg.link for leg in bridge.legs], place.leg)
+    between, given_site = apply_to_one(both, [interval.law for interval in bridge.intervals], place.interval)
     observed = apply_to_one(lambda snapshot: snapshot.density(points), bridge.snapshots, place.nearest)
     message = "A Cloud has no density: t must lie strictly between the snapshots' times."
     singular = Fault(place.at_snapshot & jnp.isnan(observed).any(), Status.invalid_times, message)
@@ -154,12 +157,17 @@ def _phase_density(
     return jnp.where(place.at_snapshot, jnp.nan_to_num(observed) * given_site, between), Verdict.of(faults)
 
 
+@hardware.placed
 @jax.jit
-def _control(bridge: InertialBridge, t: Split, points: Cloud, velocities: Rows) -> tuple[Rows, Verdict]:
+def _control(
+    bridge: InertialBridge, t: Compensated, points: Cloud, velocities: Points
+) -> tuple[Points, Verdict]:
     place = locate(bridge.clock, t)
     last = place.moment.remaining == 0
     value = apply_to_one(
-        lambda leg: leg.link.control(inside(place, last), points, velocities), bridge.legs, place.leg
+        lambda interval: interval.law.control(inside(place, last), points, velocities),
+        bridge.intervals,
+        place.interval,
     )
     singular = Fault(
         last, Status.invalid_times, "The control is singular at the last snapshot: t must not be its time."
@@ -167,11 +175,12 @@ def _control(bridge: InertialBridge, t: Split, points: Cloud, velocities: Rows) 
     return value, Verdict.of([*point_faults(place, points), _velocity_fault(velocities), singular])
 
 
+@hardware.placed
 @jax.jit
 def _action(bridge: InertialBridge) -> tuple[tuple[Action, Scalar], Verdict]:
-    pairs = zip(bridge.legs, bridge.snapshots, bridge.snapshots[1:], strict=False)
-    parts, faults = zip(*(leg.link.entropies(start, end) for leg, start, end in pairs), strict=True)
-    (forward, backward, first, last, sites), epsilon = jnp.stack(parts).T, bridge.model.frame.epsilon
+    pairs = zip(bridge.intervals, bridge.snapshots, bridge.snapshots[1:], strict=False)
+    parts, faults = zip(*(interval.law.entropies(start, end) for interval, start, end in pairs), strict=True)
+    (forward, backward, first, last, sites), epsilon = jnp.stack(parts).T, bridge.hidden.model.frame.epsilon
     action = Action(
         2 * epsilon * forward.sum(), epsilon * (forward + backward).sum(), epsilon * (last[-1] - first[0])
     )
@@ -180,21 +189,25 @@ def _action(bridge: InertialBridge) -> tuple[tuple[Action, Scalar], Verdict]:
     )
 
 
+@hardware.placed
 @eqx.filter_jit
 def _sample(
-    bridge: InertialBridge, key: PRNGKeyArray, num: int, times: Split, noise: bool
+    bridge: InertialBridge, key: PRNGKeyArray, num: int, times: Compensated, noise: bool
 ) -> tuple[tuple[Paths, Paths], Verdict]:
-    model, frame = bridge.model, bridge.model.frame
-    system, factors = lax.stop_gradient((model.system, bridge.factors))
+    model, frame = bridge.hidden.model, bridge.hidden.model.frame
+    steps, masses, factors = lax.stop_gradient((model.chain.steps, frame.masses, bridge.hidden.factors))
     first_key, noise_key, *keys = jax.random.split(key, len(factors) + 2)
-    first = factors[0].start + factors[0].behind + log_mass(system.masses[0])[:, None]
+    first = factors[0].start + factors[0].behind + log_mass(masses[0])[:, None]
     state = tuple(
         part.astype(jnp.int32)
         for part in jnp.divmod(draw_many(first_key, first.ravel(), num), first.shape[1])
     )
-    legs = list(zip(system.steps, keys, (leg.end for leg in factors), system.masses[1:], strict=True))
+    intervals = list(zip(steps, keys, (interval.end for interval in factors), masses[1:], strict=True))
     sites, hidden = zip(
-        *scan_alike(lambda state, leg: leg[0].draw(leg[1], state, *leg[2:]), state, legs), strict=True
+        *scan_alike(
+            lambda state, interval: interval[0].draw(interval[1], state, *interval[2:]), state, intervals
+        ),
+        strict=True,
     )
     knots = jnp.stack(
         [each.sites().points()[at] for each, at in zip(bridge.snapshots, sites, strict=True)], axis=1
@@ -203,13 +216,15 @@ def _sample(
 
     place = jax.vmap(locate, (None, 0))(bridge.clock, times)
     basis, slopes = (
-        jax.vmap(splines.hermite)(place.moment.passed, frame.durations[place.leg]),
+        jax.vmap(splines.hermite)(place.moment.passed, frame.durations[place.interval]),
         splines.slopes(frame.durations),
     )
 
     def curve(positions: Array, velocities: Array | None) -> Float[Array, "2 num t d"]:
         velocities = einsum("jk,nkd->njd", slopes, positions) if velocities is None else velocities
-        ends = [part[:, at] for at in (place.leg, place.leg + 1) for part in (positions, velocities)]
+        ends = [
+            part[:, at] for at in (place.interval, place.interval + 1) for part in (positions, velocities)
+        ]
         return einsum("tab,bntd->antd", basis, jnp.stack(ends))
 
     drawn = model.knot_velocities(hidden) if noise else None
@@ -218,7 +233,7 @@ def _sample(
         # A free path, less the curve through its own knots, is a path pinned to zero at all of them.
         elapsed = bridge.clock.minus(bridge.clock.at(0))
         moments = jnp.concatenate(
-            [elapsed, elapsed[place.leg] + place.moment.passed * frame.durations[place.leg]]
+            [elapsed, elapsed[place.interval] + place.moment.passed * frame.durations[place.interval]]
         )
         free = jnp.sqrt(frame.epsilon) * jnp.stack(
             splines.free_paths(noise_key, (num, knots.shape[2]), moments)

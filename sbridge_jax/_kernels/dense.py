@@ -1,37 +1,33 @@
 """Kernels held as matrices, on which a sweep is two matrix-vector products."""
 
 import math
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from .._arrays import LOG_ZERO, Scalar, dot, einsum, headroom, inverse_cdf, log_mass, map_tiles, unit_mass
-from .._batching import pooled
-from .._hardware import BRIEF
-from .base import Absorbed, Kernel, Means, Summary, Tilted, Vector
+from .._jax.batching import pooled
+from .._numerics.arrays import Scalar, Vector, dot, einsum
+from .._numerics.logs import LOG_ZERO, headroom, log_mass, scaled_mass, unit_mass
+from .._numerics.sampling import inverse_cdf
+from .._numerics.tiles import map_tiles
+from .base import Kernel, Summary, Variants
+from .sweeper import Absorbed, CoarseProblem, PlanOperator, Rows, Sums, Sweeper
 
 LogMatrix = Float[Array, "n m"]
 
+_RUN = 128  # equal terms that can be added in sequence for about five rounding errors
+_SPAN = 0.85  # of the headroom. The rest is for the sum of many terms, and for uneven masses
+
 
 class Dense(Kernel):
-    """A kernel given by its logarithm, in which -inf forbids a pair.
-
-    A `plain` one absorbs nothing that depends on the problem, so a whole batch is one matrix product.
-    """
+    """A kernel given by its logarithm, in which -inf forbids a pair."""
 
     log_kernel: LogMatrix
-    plain: bool = eqx.field(static=True, default=False)
-
-    @property
-    def covers_any_range(self) -> bool:
-        return not self.plain
-
-    @property
-    def brief(self) -> bool:
-        return math.prod(self.shape) <= BRIEF
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -49,10 +45,10 @@ class Dense(Kernel):
         return top + jnp.log(jnp.maximum(dot(terms, mass / unit), jnp.finfo(top.dtype).eps))
 
     def transpose(self) -> "Dense":
-        return Dense(self.log_kernel.T, self.plain)
+        return Dense(self.log_kernel.T)
 
-    def heated(self, heat: Scalar) -> "Dense":
-        return Dense(self.log_kernel * (1 / heat), self.plain)
+    def tempered(self, scale: Scalar) -> "Dense":
+        return Dense(self.log_kernel * (1 / scale))
 
     def summary(self, a: Float[Array, " n"], b: Float[Array, " m"]) -> Summary:
         allowed = self.log_kernel > LOG_ZERO
@@ -65,12 +61,9 @@ class Dense(Kernel):
         largest = lax.stop_gradient(jnp.where(occupied, jnp.abs(values), 0)).max()
         return Summary(mean, variance, largest, (occupied & ~allowed).any(), jnp.zeros_like(mean))
 
-    def absorb(self, g: Float[Array, " m"], a: Float[Array, " n"], b: Float[Array, " m"]) -> Absorbed:
-        if not self.plain:
-            return _absorb(self.log_kernel, jnp.where(b > 0, g + log_mass(b), -jnp.inf), a > 0, a, b)
-        absorbed = _absorb(self.log_kernel, jnp.zeros(b.shape, b.dtype), jnp.ones(a.shape, bool), a, b)
-        # Squares would halve the range, which a plain kernel needs all of.
-        return absorbed._replace(returns=None)
+    def reaches(self, mass: Float[Array, " m"]) -> Bool[Array, " n"]:
+        allowed = (self.log_kernel > LOG_ZERO).astype(mass.dtype)
+        return dot(allowed, (mass > 0).astype(mass.dtype)) > 0
 
     def draw(
         self, key: PRNGKeyArray, rows: Int[Array, " num"], log_weight: Float[Array, " m"]
@@ -82,69 +75,112 @@ class Dense(Kernel):
             len(log_weight),
         )
 
-    def shared(self) -> Kernel:
-        return Dense(self.log_kernel, plain=True)
+    def plan_operator(self, f: Vector, g: Vector, a: Vector, b: Vector) -> PlanOperator:
+        return _plan_operator(self.log_kernel, f, g, a, b, _in_runs)
 
-    def tilt(self, f: Vector, g: Vector, a: Vector, b: Vector) -> Tilted:
-        matrix, left, right = _balanced(self.log_kernel, f, g, a, b)
-        tilted = _tilted(matrix, left, right, a, b)
-        return tilted._replace(columns=lambda weights: _in_runs(weights * (a / left), matrix) / right)
+    def variants(self) -> Variants:
+        return Variants.only(self)
 
-    def means(self, f: Vector, g: Vector, a: Vector, b: Vector) -> Means:
-        matrix, left, right = _balanced(self.log_kernel, f, g, a, b)
-        means = _tilted(matrix, left, right, a, b).means()
-        scale = jnp.sqrt((b > 0) / means.ratios[1])[None]
-        return means._replace(returns=lambda: ((matrix * scale) ** 2).sum(axis=1) / means.ratios[0])
+    def sweeper(self, shared: bool) -> Sweeper:
+        return Scaling(self) if shared else Absorbing(self, None)
 
 
-def _in_runs(vector: Vector, matrix: LogMatrix) -> Vector:
-    """`vector @ matrix`, adding up short runs of rows first: one long run of equal terms loses digits."""
-    count = -(-len(vector) // 128)
-    vector, matrix = (
-        jnp.pad(part, [(0, -len(part) % count)] + [(0, 0)] * (part.ndim - 1)).reshape(
-            count, -1, *part.shape[1:]
+class Absorbing(Sweeper):
+    """Holds the kernel with the potentials absorbed into it, so that no sweep takes its exponential."""
+
+    kernel: Kernel
+    coarsen: Callable[[Any, Vector, Vector], CoarseProblem] | None = eqx.field(static=True)
+    covers_any_range: ClassVar[bool] = True
+
+    @property
+    def terms(self) -> float:
+        return float(math.prod(self.kernel.shape))
+
+    def absorb(self, g: Vector, scale: Scalar, rows: Rows, b: Vector) -> Absorbed:
+        return _absorb(
+            self.kernel.tempered(scale), jnp.where(b > 0, g + log_mass(b), -jnp.inf), rows.mass > 0, rows, b
         )
-        for part in (vector, matrix)
-    )
-    return einsum("cr,crm->cm", vector, matrix).sum(axis=0)
+
+    def plan_operator(self, f: Vector, g: Vector, a: Vector, b: Vector) -> PlanOperator:
+        return _plan_operator(self.kernel.log_matrix(), f, g, a, b, dot)
+
+    def coarsened(self, a: Vector, b: Vector) -> CoarseProblem | None:
+        return None if self.coarsen is None else self.coarsen(self.kernel, a, b)
 
 
-def _tilted(matrix: LogMatrix, left: Vector, right: Vector, a: Vector, b: Vector) -> Tilted:
-    def rows(weights: Vector) -> Vector:
-        return dot(matrix, weights * (b / right)) / left
+class Scaling(Sweeper):
+    """Absorbs nothing that depends on the problem, so a sweep of a whole batch is two matrix products."""
 
-    def columns(weights: Vector) -> Vector:
-        return dot(weights * (a / left), matrix) / right
+    kernel: Kernel
+    covers_any_range: ClassVar[bool] = False
 
-    return Tilted(rows, columns, (rows(jnp.ones_like(b)), columns(jnp.ones_like(a))))
+    @property
+    def terms(self) -> float:
+        return float(math.prod(self.kernel.shape))
+
+    def absorb(self, g: Vector, scale: Scalar, rows: Rows, b: Vector) -> Absorbed:
+        n, m = self.kernel.shape
+        absorbed = _absorb(self.kernel.tempered(scale), jnp.zeros(m, b.dtype), jnp.ones(n, bool), rows, b)
+        # Squares would halve the range, and these sweeps need all of it.
+        return absorbed._replace(squares=None)
+
+    def plan_operator(self, f: Vector, g: Vector, a: Vector, b: Vector) -> PlanOperator:
+        return _plan_operator(self.kernel.log_matrix(), f, g, a, b, dot)
+
+    def coarsened(self, a: Vector, b: Vector) -> None:
+        return None
 
 
-def _absorb(log_kernel: LogMatrix, log_weight: Vector, counted: Array, a: Vector, b: Vector) -> Absorbed:
+def _absorb(kernel: Kernel, log_weight: Vector, counted: Array, rows: Rows, b: Vector) -> Absorbed:
     """Scale the kernel so that each column, and each `counted` row, has 1 as its largest entry.
 
     A row's largest entry is its largest term under `log_weight`, so near those weights no sum loses
     a term that matters to underflow.
     """
-    flipped = log_kernel.T  # `returns` is several times faster along the last axis
-    row_top = (flipped + log_weight[:, None]).max(axis=0)
-    row = -_finite_or_zero(row_top)
-    column_top = (flipped + jnp.where(counted, row, -jnp.inf)[None]).max(axis=1)
-    column = -_finite_or_zero(column_top)
+    flipped = kernel.transpose().log_matrix()  # `squares` is several times faster along the last axis
+    row = -_finite_or_zero((flipped + log_weight[:, None]).max(axis=0))
+    column = -_finite_or_zero((flipped + jnp.where(counted, row, -jnp.inf)[None]).max(axis=1))
+    # Only rows that are not counted can exceed 1.
     matrix = jnp.exp(jnp.minimum(flipped + (row[None] + column[:, None]), 1))
     tiny = jnp.finfo(matrix.dtype).tiny
 
-    def returns(f: Vector, g: Vector, matched: Vector) -> Vector:
-        return ((matrix * _scaling(f, jnp.sqrt(a))[None]) ** 2).sum(axis=1) * _scaling(g + matched, b)
+    def sweep(g: Vector) -> Sums:
+        row_sums = jnp.maximum(dot(scaled_mass(b, g), matrix), tiny)
+        marginal = scaled_mass(rows.mass, rows.prox(jnp.log(row_sums) - row).log_share)
+        column_sums = jnp.maximum(dot(matrix, marginal / row_sums), tiny)
+        return Sums.of_only_form(jnp.log(row_sums), jnp.log(column_sums))
 
-    return Absorbed(
-        row,
-        column,
-        lambda g: jnp.log(jnp.maximum(dot(_scaling(g, b), matrix), tiny)),
-        lambda f: jnp.log(jnp.maximum(dot(matrix, _scaling(f, a)), tiny)),
-        returns,
-        0.85 * headroom(matrix.dtype),
-        ((row_top == -jnp.inf) & (a > 0)).any() | ((column_top == -jnp.inf) & (b > 0)).any(),
-    )
+    def squares(f: Vector, g: Vector) -> Vector:
+        return ((matrix * scaled_mass(jnp.sqrt(rows.mass), f)[None]) ** 2).sum(axis=1) * scaled_mass(b, 2 * g)
+
+    return Absorbed(row, column, _SPAN * headroom(matrix.dtype), (sweep,), squares)
+
+
+def _plan_operator(
+    log_kernel: LogMatrix, f: Vector, g: Vector, a: Vector, b: Vector, add_rows: Callable
+) -> PlanOperator:
+    matrix, left, right = _balanced(log_kernel, f, g, a, b)
+
+    def rows(weights: Vector) -> Vector:
+        return dot(matrix, weights * (b / right)) / left
+
+    def columns(weights: Vector) -> Vector:
+        return add_rows(weights * (a / left), matrix) / right
+
+    def diagonal(weights: Vector) -> Vector:
+        return ((matrix * jnp.sqrt((b > 0) * weights)[None]) ** 2).sum(axis=1)
+
+    ratios = rows(jnp.ones_like(b)), columns(jnp.ones_like(a))
+    return PlanOperator.of(rows, columns, ratios)._replace(diagonal=diagonal)
+
+
+def _in_runs(vector: Vector, matrix: LogMatrix) -> Vector:
+    """`vector @ matrix`, adding up short runs of rows first: one long run of equal terms loses digits."""
+    count = -(-len(vector) // _RUN)
+    spare = -len(vector) % count
+    vector = jnp.pad(vector, (0, spare)).reshape(count, -1)
+    matrix = jnp.pad(matrix, ((0, spare), (0, 0))).reshape(*vector.shape, -1)
+    return einsum("cr,crm->cm", vector, matrix).sum(axis=0)
 
 
 def plan_matrix(log_kernel: LogMatrix, f: Vector, g: Vector, a: Vector, b: Vector) -> LogMatrix:
@@ -182,12 +218,6 @@ def _differentiate_exp(primals: tuple, tangents: tuple) -> tuple[LogMatrix, LogM
     # Blind to the caps, so that the backward pass holds one matrix and not two.
     matrix = _scaled_exp(*primals)
     return matrix, matrix * tangents[0]
-
-
-def _scaling(potential: Vector, mass: Vector) -> Vector:
-    # In two halves, since a tiny mass can bring an exponential that overflows back into range.
-    half = jnp.exp(jnp.minimum(potential / 2, 2 * headroom(mass.dtype)))
-    return mass * half * half
 
 
 def _finite_or_zero(values: Vector) -> Vector:

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax.tree_util import Partial
 from jaxtyping import Array
 
-from .. import _control
-from .._arrays import LOG_ZERO, headroom, log_mass
-from .._batching import batch_max
-from .._rules import differentiated_by
+from .._jax import control
+from .._jax.batching import batch_max
+from .._jax.rules import differentiated_by
+from .._numerics.logs import LOG_ZERO, headroom, log_mass
 
 
 def with_mass(log_sum: Partial, potential: Array, mass: Array) -> Array:
@@ -29,7 +29,7 @@ def _empty_cell_term(log_sum: Partial, potential: Array, mass: Array, occupied: 
 def _differentiate_empty_cells(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     def term(log_sum: Partial, potential: Array, mass: Array, occupied: Array) -> Array:
         compute = jax.checkpoint(functools.partial(_empty_cell_term, log_sum, potential, mass))
-        return occupied + _control.cond(batch_max((mass == 0).any()), compute, jnp.zeros_like, occupied)
+        return occupied + control.cond(batch_max((mass == 0).any()), compute, jnp.zeros_like, occupied)
 
     return eqx.filter_jvp(term, primals, tangents)
 

@@ -5,7 +5,7 @@ takes the axes in reverse, which makes the kernel symmetric and of second order 
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
@@ -13,17 +13,23 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.tree_util import Partial
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from .. import _control
-from .._arrays import LOG_ZERO, Scalar, dot, inverse_cdf, log_mass, map_tiles
-from .._sites import Lattice
-from .base import Absorbed, Kernel, Summary, Vector, unabsorbed
-from .gaussian import gaussian
+from .._inputs.sites import Lattice
+from .._jax import control
+from .._numerics.arrays import Scalar, Vector, dot
+from .._numerics.logs import LOG_ZERO, log_mass
+from .._numerics.sampling import inverse_cdf
+from .._numerics.tiles import map_tiles
+from .base import Kernel, Summary, Variants, plan_by_log_apply
+from .gaussian.choice import gaussian
 from .logsum import with_mass
+from .sweeper import Absorbed, PlanOperator, Rows, Sums, Sweeper
 
 Field = Float[Array, "..."]  # on the lattice
 Band = Float[Array, "offsets ..."]
+
+_CACHED_BAND = 2**18  # the most entries of a band that stays in the cache
 
 
 class Layout(NamedTuple):
@@ -73,7 +79,7 @@ def _band(field: Array, axis: int, reach: int, mode: str) -> Array:
 
 def move(field: Field, axis: int, log_weights: Band) -> Field:
     count, reach = len(log_weights), len(log_weights) // 2
-    if log_weights.size <= 2**18:
+    if log_weights.size <= _CACHED_BAND:
         terms = (_band(field, axis, reach, "constant") + log_weights).reshape(count, -1)
         total = jax.nn.logsumexp(terms, axis=0).reshape(log_weights.shape[1:])
     else:
@@ -83,9 +89,9 @@ def move(field: Field, axis: int, log_weights: Band) -> Field:
 
         parts, blank = (_padded(field, axis, reach, "constant"), log_weights), jnp.zeros_like(log_weights[0])
         fixed = lax.stop_gradient(parts)
-        top = _control.fori_loop(0, count, lambda k, top: jnp.maximum(top, term(*fixed, k)), term(*fixed, 0))
+        top = control.fori_loop(0, count, lambda k, top: jnp.maximum(top, term(*fixed, k)), term(*fixed, 0))
         total = top + jnp.log(
-            _control.fori_loop(0, count, lambda k, s: s + jnp.exp(term(*parts, k) - top), blank)
+            control.fori_loop(0, count, lambda k, s: s + jnp.exp(term(*parts, k) - top), blank)
         )
     return jnp.moveaxis(jnp.maximum(total, LOG_ZERO), 0, axis)
 
@@ -132,7 +138,7 @@ class Walk(Kernel):
             return fields[-1], jnp.stack(fields[:-1]) if keep else None
 
         start = jnp.full_like(self.killing, LOG_ZERO).at[self._centres].set(log_weight.reshape(self.cells))
-        return _control.scan(jax.checkpoint(two_steps), start, length=self.layout.steps // 2)
+        return control.scan(jax.checkpoint(two_steps), start, length=self.layout.steps // 2)
 
     def fields(self, log_weight: Vector) -> Float[Array, "moves ..."]:
         """The log weights on the lattice at the start, and after the move along each axis of each step."""
@@ -157,8 +163,8 @@ class Walk(Kernel):
     def transpose(self) -> "Walk":
         return self
 
-    def heated(self, heat: Scalar) -> "Walk":
-        return Walk(self.killing / heat, self.spreads * jnp.sqrt(heat), self.layout, self.cells)
+    def tempered(self, scale: Scalar) -> "Walk":
+        return Walk(self.killing / scale, self.spreads * jnp.sqrt(scale), self.layout, self.cells)
 
     def summary(self, a: Float[Array, " n"], b: Float[Array, " m"]) -> Summary:
         steps, reach, _, split = self.layout
@@ -168,13 +174,20 @@ class Walk(Kernel):
         dearest = ((reach / self.spreads) ** 2 / 2 + jnp.log(2 * reach + 1)).sum()
         dearest += (1 + len(self.cells)) * jnp.where(walls, 0, self.killing).max()
         # Every move rounds the potentials again.
-        blur = math.sqrt(steps * len(self.cells)) * (16 + 2 * jnp.abs(lax.stop_gradient(free.mean)))
-        return Summary(free.mean, free.variance, lax.stop_gradient(steps * dearest), walls.any(), blur)
+        rounding = math.sqrt(steps * len(self.cells)) * (16 + 2 * jnp.abs(lax.stop_gradient(free.mean)))
+        return Summary(free.mean, free.variance, lax.stop_gradient(steps * dearest), walls.any(), rounding)
 
-    def absorb(self, g: Float[Array, " m"], a: Float[Array, " n"], b: Float[Array, " m"]) -> Absorbed:
-        cut_off = jax.vmap(lambda here, there: (here > 0) & (self.log_sum(log_mass(there)) < LOG_ZERO / 2))
-        stranded = cut_off(jnp.stack([a, b]), jnp.stack([b, a])).any()
-        return unabsorbed(self.log_apply, self.log_apply, a, b)._replace(stranded=stranded)
+    def reaches(self, mass: Float[Array, " m"]) -> Bool[Array, " n"]:
+        return lax.stop_gradient(self).log_sum(log_mass(lax.stop_gradient(mass))) > LOG_ZERO / 2
+
+    def plan_operator(self, f: Vector, g: Vector, a: Vector, b: Vector) -> PlanOperator:
+        return plan_by_log_apply(self, f, g, a, b)
+
+    def variants(self) -> Variants:
+        return Variants.only(self)
+
+    def sweeper(self, shared: bool) -> Sweeper:
+        return Walking(self)
 
     def strain(self, f: Vector, g: Vector, a: Vector, b: Vector) -> Scalar:
         """How many times a path of this plan makes the longest move that it can, on average."""
@@ -207,7 +220,7 @@ class Walk(Kernel):
         ahead = self.fields(log_weight)[-2::-1].reshape(*rounds, *lattice)
         centres = jnp.arange(self.killing.size, dtype=jnp.int32).reshape(lattice)[self._centres].ravel()
         keys = jax.random.split(key, rounds)
-        last, visited = _control.scan(two_steps, centres[rows], (ahead, keys))
+        last, visited = control.scan(two_steps, centres[rows], (ahead, keys))
         nodes = jnp.concatenate([centres[rows][None], visited.reshape(-1, len(rows))])
         return jnp.searchsorted(centres, last), nodes
 
@@ -215,3 +228,30 @@ class Walk(Kernel):
         self, key: PRNGKeyArray, rows: Int[Array, " num"], log_weight: Float[Array, " m"]
     ) -> Int[Array, " num"]:
         return self.routes(key, rows, log_weight)[0]
+
+
+class Walking(Sweeper):
+    """Walks there and back in the log domain."""
+
+    kernel: Walk
+    covers_any_range: ClassVar[bool] = True
+
+    @property
+    def terms(self) -> float:
+        # Each of a walk's many moves is launched by itself, so a wait is small beside even a short one.
+        return math.inf
+
+    def absorb(self, g: Vector, scale: Scalar, rows: Rows, b: Vector) -> Absorbed:
+        kernel = self.kernel.tempered(scale)
+
+        def sweep(g: Vector) -> Sums:
+            row_sums = kernel.log_apply(g, b)
+            return Sums.of_only_form(row_sums, kernel.log_apply(rows.prox(row_sums).potential, rows.mass))
+
+        return Absorbed.nothing(rows.mass, b, [sweep], None)
+
+    def plan_operator(self, f: Vector, g: Vector, a: Vector, b: Vector) -> PlanOperator:
+        return self.kernel.plan_operator(f, g, a, b)
+
+    def coarsened(self, a: Vector, b: Vector) -> None:
+        return None

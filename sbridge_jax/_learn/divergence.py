@@ -5,16 +5,18 @@ from typing import Any
 import equinox as eqx
 import jax.numpy as jnp
 
-from .._alike import map_alike
-from .._arrays import Scalar
-from .._bridge.problem import Problem, as_problem
-from .._bridge.solve import solve_problem
-from .._failures import Verdict
-from .._snapshots import Snapshot
-from .._solver.implicit import nan_derivative_if
-from .._solver.loop import Settings
+from .._inputs.failures import Verdict
+from .._inputs.snapshots import Snapshot
+from .._jax import hardware
+from .._jax.alike import map_alike
+from .._numerics.arrays import Scalar
+from .._references.markov import Markov
+from .._solve.join import solve_problem
+from .._solve.problem import Problem, as_problem
+from .._solver.implicit.rule import nan_derivative_if
 from .._solver.methods import Method
 from .._solver.options import MAX_STEPS, make_settings
+from .._solver.stopping import Settings
 
 
 def divergence(
@@ -41,7 +43,7 @@ def divergence(
     4.5
     """
     problem = as_problem([a, b], reference, times, names=("a", "b"))
-    if problem.penalties or reference.family != "markov":
+    if problem.penalties or not isinstance(reference, Markov):
         raise ValueError(
             "divergence needs a closed population and a reference with no inertia. Otherwise use bridge.cost."
         )
@@ -50,6 +52,7 @@ def divergence(
     return verdict.enforce(value) if throw else value
 
 
+@hardware.placed
 @eqx.filter_jit
 def _divergence(problem: Problem, settings: Settings, throw: bool) -> tuple[Scalar, Verdict]:
     def against_itself(snapshot: Snapshot) -> tuple[Scalar, Verdict]:
@@ -58,7 +61,7 @@ def _divergence(problem: Problem, settings: Settings, throw: bool) -> tuple[Scal
         )
         return bridge.cost, verdict
 
-    bridge, verdict = solve_problem(problem, settings, None, throw)
+    bridge, verdict = solve_problem(problem, settings, None, throw, False)
     value = bridge.cost
     for cost, own_verdict in map_alike(against_itself, problem.snapshots):
         value, verdict = value - cost / 2, verdict.followed_by(own_verdict)

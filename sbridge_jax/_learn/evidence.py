@@ -10,11 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._arrays import Scalar, Split, as_float, dot, split
-from .._bridge.bridge import Bridge
-from .._bridge.problem import Problem
-from .._failures import Verdict
-from .._snapshots import Cloud, Snapshot, as_snapshot
+from .._bridge.base import Bridge
+from .._inputs.conversion import as_float
+from .._inputs.failures import Verdict
+from .._inputs.snapshots import Cloud, Snapshot, as_snapshot
+from .._numerics.arrays import Scalar, dot
+from .._numerics.compensated import Compensated, compensated
+from .._references.unbalanced.birth_death import BirthDeath
+from .._solve.problem import Problem
 
 
 class Evidence(eqx.Module):
@@ -95,28 +98,26 @@ class Holdout(Evidence):
     (1.0, 0.14)
     """
 
-    t: Split
+    t: Compensated
     snapshot: Snapshot
     size: np.ndarray
 
     def __init__(self, t: Any, snapshot: Any, *, size: Any = None) -> None:
         snapshot = as_snapshot(snapshot, "Holdout's snapshot")
         Verdict.of(snapshot.checked("Holdout's snapshot")[1]).enforce(None)
-        self.t, self.snapshot = split(as_float(t, "Holdout's t")), snapshot
+        self.t, self.snapshot = compensated(as_float(t, "Holdout's t")), snapshot
         self.size = np.array(_count(snapshot.mass, size))
 
     def loss(self, bridge: Bridge) -> Scalar:
-        if bridge.census and bridge.census.deaths:
+        if bridge.unbalanced and bridge.unbalanced.deaths:
             raise ValueError(
                 "Under BirthDeath a snapshot in between has its own newborn. Use NoDrift or Flows."
             )
         shares = self.snapshot.probabilities().astype(bridge.cost.dtype)
-        on_states = bridge.legs[0].link.on_states
-        if isinstance(self.snapshot, Cloud) and not on_states:
+        seen = bridge.intervals[0].law.view(self.snapshot)
+        if isinstance(seen, Cloud):
             return -dot(shares, jnp.where(shares > 0, bridge.log_density(self.t, self.snapshot), 0))
-        cells = bridge.marginal(
-            self.t, self.snapshot if self.snapshot.dimension and not on_states else None
-        ).ravel()
+        cells = bridge.marginal(self.t, seen if seen.dimension else None).ravel()
         if cells.shape != shares.shape:
             raise ValueError(
                 f"Holdout's snapshot has {shares.size} states, but the others have {cells.size}."
@@ -154,6 +155,6 @@ class NoDrift(Evidence):
         return bridge._cross_entropy()
 
     def sample_size(self, problem: Problem) -> float:
-        snapshots = problem.snapshots[:1] if problem.reference.family == "turnover" else problem.snapshots
+        snapshots = problem.snapshots[:1] if isinstance(problem.reference, BirthDeath) else problem.snapshots
         totals = {_count(snapshot.mass, None) for snapshot in snapshots}
         return totals.pop() if np.isnan(self.size) and len(totals) == 1 else float(self.size)

@@ -12,10 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from tqdm import tqdm
 
-from .._bridge.bridge import Bridge
-from .._bridge.problem import as_problem
-from .._failures import BridgeError, Status, TooLarge
+from .._bridge.base import Bridge
+from .._inputs.failures import BridgeError, Status, TooLarge
 from .._references.base import Reference
+from .._solve.problem import as_problem
 from .curvature import Curvature
 from .objective import Objective, pose
 from .search import Point, Search

@@ -12,13 +12,14 @@ from jax import lax
 from jax.core import Tracer
 from jaxtyping import Array, Float
 
-from .._arrays import Scalar, dot
-from .._bridge.bridge import Bridge, Start
-from .._bridge.problem import Problem
-from .._bridge.solve import solve_problem
-from .._failures import TooLarge, Verdict
-from .._solver.loop import Settings
+from .._bridge.base import Bridge, Start
+from .._inputs.failures import TooLarge, Verdict
+from .._jax import hardware
+from .._numerics.arrays import Scalar, dot
+from .._solve.join import solve_problem
+from .._solve.problem import Problem
 from .._solver.options import MAX_STEPS, make_settings
+from .._solver.stopping import Settings
 from .chart import Chart, Coordinates
 from .evidence import Evidence
 from .search import Point
@@ -41,7 +42,7 @@ class Objective(NamedTuple):
         self, coordinates: Coordinates, starts: list[Start] | None, throw: bool = False
     ) -> tuple[Bridge, Verdict]:
         problem = self.problem._replace(reference=self.chart.at(coordinates))
-        return solve_problem(problem, self.settings, starts, throw)
+        return solve_problem(problem, self.settings, starts, throw, False)
 
     def loss(self, coordinates: Coordinates, starts: list[Start]) -> tuple[Scalar, Bridge]:
         bridge, _ = self.solve(coordinates, starts)
@@ -54,7 +55,7 @@ class Objective(NamedTuple):
         except TooLarge:
             return self, Point(coordinates, math.inf, np.zeros_like(coordinates), init)
         (loss, bridge), gradient = _evaluate(
-            coordinates.astype(self.problem.dtype), sized, init._starts(), slope
+            coordinates.astype(self.problem.dtype), sized, init.starts, slope
         )
         if not (bridge.converged and np.isfinite(np.append(gradient, loss)).all()):
             loss, bridge = math.inf, init
@@ -62,7 +63,7 @@ class Objective(NamedTuple):
 
     def hessian(self, point: Point) -> np.ndarray:
         return np.asarray(
-            _hessian(point.coordinates.astype(self.problem.dtype), self, point.warm._starts()), float
+            _hessian(point.coordinates.astype(self.problem.dtype), self, point.warm.starts), float
         )
 
 
@@ -84,6 +85,7 @@ def pose(problem: Problem, evidence: Any, where: Callable[[Any], Any], tol: Any)
     return Objective(problem, settings, chart, evidence, shares), float(sizes.sum())
 
 
+@hardware.placed
 @eqx.filter_jit
 def _evaluate(
     coordinates: Coordinates, objective: Objective, starts: list[Start], slope: bool
@@ -93,6 +95,7 @@ def _evaluate(
     return jax.value_and_grad(objective.loss, has_aux=True)(coordinates, starts)
 
 
+@hardware.placed
 @eqx.filter_jit
 def _hessian(
     coordinates: Coordinates, objective: Objective, starts: list[Start]

@@ -9,13 +9,18 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from .._arrays import Scalar, Split, as_float, as_parameter, map_tiles, reach, repair
-from .._batching import pooled
-from .._failures import Fault, Status
-from .._kernels.base import Vector
+from .._inputs.conversion import as_float, as_parameter, repair
+from .._inputs.failures import Fault, Status
+from .._inputs.snapshots import Snapshot
+from .._jax.batching import pooled
 from .._kernels.dense import Dense
-from .._snapshots import Snapshot
-from .base import Link, Markov, Terms, checked_positive
+from .._numerics.arrays import Scalar, Vector
+from .._numerics.compensated import Compensated
+from .._numerics.logs import reach
+from .._numerics.tiles import map_tiles
+from .base import Segment, checked_positive
+from .laws import Ends, Transition
+from .markov import Markov
 
 Costs = Float[Array, "n m"]
 
@@ -56,9 +61,8 @@ class Gibbs(Markov):
         epsilon, fault = checked_positive(self.epsilon, "epsilon")
         return eqx.tree_at(lambda reference: reference.epsilon, self, epsilon), [fault]
 
-    def connect(
-        self, start: Snapshot, end: Snapshot, duration: Scalar, terms: Terms
-    ) -> tuple["GibbsLink", list[Fault]]:
+    def connect(self, pair: Segment, closed: bool) -> tuple["GibbsTransition", list[Fault]]:
+        start, end = pair.snapshots
         masses = lax.stop_gradient((start.probabilities(), end.probabilities()))
         shape, faults = (start.mass.size, end.mass.size), []
         if callable(self.cost):
@@ -82,7 +86,7 @@ class Gibbs(Markov):
         allowed, limit = costs < jnp.inf, lax.stop_gradient(self.epsilon) * reach(costs.dtype) ** 2
         reduced = (jnp.where(allowed, costs, 0) - rows[:, None] - columns[None]).clip(-limit, limit)
         kernel = Dense(jnp.where(allowed, reduced * (-1 / self.epsilon), -jnp.inf))
-        return GibbsLink(kernel, (rows, columns), self.epsilon, self.epsilon), faults
+        return GibbsTransition(kernel, (rows, columns), self.epsilon, self.epsilon), faults
 
     def _evaluate(
         self,
@@ -133,7 +137,7 @@ def _rounded_away(snapshot: Snapshot, mass: Vector) -> Array:
     snapshot = lax.stop_gradient(snapshot)
     rounded, occupied = snapshot.sites().points(), mass[:, None] > 0
     origin = rounded[jnp.argmax(mass)]
-    exact = snapshot.sites(Split(origin, jnp.zeros_like(origin))).points()
+    exact = snapshot.sites(Compensated(origin, jnp.zeros_like(origin))).points()
     lost = exact - (rounded - origin[None])
     lost, exact = (
         jnp.where(occupied, jnp.abs(v - v[jnp.argmax(mass)][None]), 0).max() for v in (lost, exact)
@@ -141,12 +145,17 @@ def _rounded_away(snapshot: Snapshot, mass: Vector) -> Array:
     return lost > 1e-3 * exact
 
 
-class GibbsLink(Link):
+class GibbsTransition(Transition):
     kernel: Dense
     offsets: tuple[Vector, Vector]
     epsilon: Scalar
     temperature: Scalar
-    has_times: ClassVar[bool] = False
+
+    def view(self, snapshot: Snapshot) -> Snapshot:
+        return snapshot
+
+    def doubts(self, ends: Ends) -> list[Fault]:
+        return []
 
     def log_normaliser(self) -> Scalar:
         return jnp.zeros_like(self.epsilon)

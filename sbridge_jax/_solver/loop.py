@@ -1,44 +1,39 @@
-"""The loop that solves every system.
+"""The loop that solves every system. Nothing here is differentiable.
 
-The outer loop absorbs the potentials into the kernel, and runs once for each stage of epsilon-scaling
-and whenever they drift out of range. The inner loop sweeps, and to it the kernel is a constant.
+It has three levels, so that whatever takes a branch is decided outside the innermost:
+
+- A *stage* absorbs the potentials into the kernel. There is one for each epsilon scale, and another
+  whenever they drift out of range.
+- A *round* fixes the form in which the kernel is applied, and the diagonal that preconditions the step.
+- A *sweep* applies the kernel both ways, and moves to the next trial.
+
+Members of a batch that have finished hold themselves still. JAX would copy the whole state to do it for them.
 """
 
+import functools
+import os
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
-from .. import _control, _hardware
-from .._arrays import Flag, Scalar, choose
-from .._batching import batch_max
-from .._failures import Status
-from .._kernels.base import Vector
-from .methods import Method, Turn
+from .._jax import control, hardware
+from .._jax.batching import batch_max
+from .._jax.packing import Packed
+from .._numerics.arrays import Count, Flag, Scalar, Vector, choose
+from .implicit.conjugate_gradient import DIAGONAL_ROUNDING
+from .methods import Turn
 from .progress import Meter
-from .system import COOLING, Potentials, Sweep, System, rung
+from .stopping import LOWER_SCALE, RESTART, SWEEP, Progress, Settings, judge
+from .systems.base import Iteration, Potentials, Stage, Sweep
 
-Count = Int[Array, ""]
+SCALE_RATIO = 4.0  # from one stage to the next
 
-# Non-negative codes are final, and are those of `Status`.
-SWEEP, ABSORB, COOL, REHEAT, OUT_OF_RANGE = -1, -2, -3, -4, 100
-
-_EASY_SPREAD = 30.0  # a log kernel of this size is solved quickly from zero
-_STAGE_STEPS = 100
-_SKETCH_STEPS = 500
-_PATIENCE = 200  # steps without progress, near the rounding floor, before giving up
-
-
-class Settings(eqx.Module):
-    """When to stop, and what to report on the way."""
-
-    method: Method
-    tol: Scalar
-    eased_tol: Scalar  # how far rounding may raise `tol`
-    max_steps: Count
-    history: int = eqx.field(static=True, default=0)
-    progress: bool = eqx.field(static=True, default=False)
+# The diagonal costs a sweep or two. A quick solve should not pay, nor an early stage of any but a slow one.
+_ROUND = 8  # sweeps; a power of two
+_FIRST_ROUND = int(os.environ.get("F", 4))
+_SLOW = 32
 
 
 class Solution(NamedTuple):
@@ -49,147 +44,202 @@ class Solution(NamedTuple):
     history: Float[Array, "steps snapshots"]
 
 
-class _Stage(NamedTuple):
-    """The state of the inner loop."""
+class Schedule(NamedTuple):
+    """Epsilon scales, each `last` times a power of `SCALE_RATIO`."""
 
-    solution: Solution
-    correction: Vector
-    memory: Any
-    tick: Count  # the sweeps of the whole batch
-    steps: Count  # at this heat
-    best: Scalar
-    stalled: Count
-    settling: Flag  # the last trial was within tolerance
+    first: Scalar
+    last: Scalar
+    restart: Scalar  # where to go if the start proves poor. One that is `last` means nowhere
 
 
-class _State(NamedTuple):
-    stage: _Stage
+class _Trial(NamedTuple):
+    """One member's state within a stage."""
+
+    progress: Progress
+    correction: Vector  # to the unknown that the stage absorbed
+    memory: Any  # the method's
+    potentials: Potentials  # the best so far
+    history: Float[Array, "steps snapshots"]
+
+
+class _Anchor(NamedTuple):
+    """Where one member's stage starts."""
+
     unknown: Vector
-    heat: Scalar
-    hotter: Vector  # the answer of the stage before, times its heat
+    scale: Scalar
+    previous: Vector  # the answer at the scale before, times that scale
 
 
-def iterate(system: System, settings: Settings, start: Potentials | None) -> Solution:
-    """Solve `system`, from `start` if there is one. Not differentiable."""
-    prepared = system.prepare()
-    zeros, one = system.blank(), jnp.ones_like(prepared.spread)
-    hottest = one
-    if settings.method.anneal:
-        hottest = jnp.where(settings.max_steps > 1, rung(prepared.spread / _EASY_SPREAD), 1)
-    first = start or zeros
-    if start is None and settings.method.anneal and (sketch := system.sketch(hottest)):
-        tol = jnp.maximum(settings.tol, 1e-3)
-        rough = Settings(settings.method, tol, tol, jnp.minimum(settings.max_steps, _SKETCH_STEPS))
-        first, hottest = sketch.refine(iterate(sketch.system, rough, None).potentials), sketch.heat
-    unknown, burst = system.unknown(first), _hardware.burst(system.brief)
+class _Round(NamedTuple):
+    form: Count  # of the next sweep
+    trial: Packed
+    linearised_at: Potentials
+
+
+def iterate(iteration: Iteration, settings: Settings, start: Potentials, schedule: Schedule) -> Solution:
+    """Sweep from `start`, down through the schedule's epsilon scales."""
     meter = Meter() if settings.progress else None
 
-    def run_stage(state: _State) -> _State:
-        # Members of a batch cool together, so that a kernel they share stays shared.
-        solution = state.stage.solution
-        heat = batch_max(jnp.where(solution.status < 0, state.heat, 1))
-        due = (solution.status < 0) & (state.heat == heat)
-        sweep = prepared.absorb(state.unknown, heat)
-        may_reheat = (start is not None) & (hottest > 1) & (settings.max_steps > 2)
-        lost = Status.precision if system.covers_any_range else OUT_OF_RANGE
+    def run_stage(state: tuple[Count, Packed, Vector]) -> tuple[Count, Packed, Vector]:
+        tick, packed, diagonal = state
+        anchor, trial = packed.unpacked()
+        # Members of a batch go down together, so that a kernel which they share stays shared.
+        running = trial.progress.status < 0
+        scale = batch_max(jnp.where(running, anchor.scale, 1))
+        due = running & (anchor.scale == scale)
+        unknown = iteration.centred(anchor.unknown, anchor.scale)
+        sweeps = _Sweeps(
+            stage=iteration.absorb(unknown, scale),
+            settings=settings,
+            last_stage=batch_max(scale <= schedule.last),
+            may_restart=schedule.restart > schedule.last,
+            inner_iterations=hardware.inner_iterations(iteration.terms),
+            meter=meter,
+        )
+        progress = trial.progress._replace(
+            status=jnp.where(due, SWEEP, trial.progress.status), absorbed=jnp.array(True)
+        )
+        trial = trial._replace(progress=progress, correction=jnp.zeros_like(unknown))
+        tick, trial, diagonal = sweeps.run(tick, trial, jnp.where(progress.stage_steps == 0, 0, diagonal))
+        anchor = _next_anchor(
+            anchor._replace(unknown=unknown + trial.correction), trial.progress, due, settings, schedule
+        )
+        return tick, Packed((anchor, trial)), diagonal
 
-        def advance(stage: _Stage) -> _Stage:
-            out_of_range = jnp.where(stage.tick == state.stage.tick, jnp.int32(lost), ABSORB)
-            after = _advance(
-                stage, sweep(stage.correction), settings, heat > 1, may_reheat, out_of_range, burst > 1
-            )
-            if meter:
-                meter.update(after.solution.steps, after.solution.error)
-            # The idle end of a burst must not age the method's memory.
-            return after if burst == 1 else after._replace(tick=stage.tick + _sweeping(stage))
-
-        solution = solution._replace(status=jnp.where(due, SWEEP, solution.status))
-        stage = state.stage._replace(solution=solution, correction=jnp.zeros_like(unknown))
-        stage = _control.while_loop(_sweeping, advance, stage, burst)
-
-        reached = system.recentred(state.unknown + stage.correction, state.heat)
-        cooling, reheating = (due & (stage.solution.status == code) for code in (COOL, REHEAT))
-        # In units of cost the answer is nearly linear in the heat, so extrapolate to the next.
-        answer = reached * state.heat
-        guess = answer + jnp.where(cooling & (state.heat < hottest), (answer - state.hotter) / COOLING, 0)
-        cooler = jnp.where(stage.solution.steps + 1 >= settings.max_steps, 1, state.heat / COOLING)
-        new_heat = jnp.where(cooling, cooler, jnp.where(reheating, hottest, state.heat))
-        return _State(stage, guess / new_heat, new_heat, jnp.where(cooling, answer, state.hotter))
-
-    history = jnp.full((settings.history, len(system.masses)), jnp.nan, one.dtype)
-    zero, never = jnp.int32(0), one * jnp.inf
-    solution = Solution(zeros, jnp.int32(ABSORB), never, zero, history)
-    stage = _Stage(
-        solution, unknown, settings.method.start(unknown), zero, zero, never, zero, jnp.array(False)
+    unknown = iteration.unknown(start)
+    zeros = jnp.zeros_like(unknown)
+    trial = _Trial(
+        progress=Progress.start(unknown.dtype),
+        correction=zeros,
+        memory=settings.method.start(unknown),
+        potentials=iteration.zero_potentials(),
+        history=jnp.full((settings.history, iteration.snapshots), jnp.nan, unknown.dtype),
     )
-    state = _State(stage, unknown, hottest if start is None else one, unknown)
-    # Members that have finished hold themselves still. JAX would copy the whole state to do it for them.
-    state = _control.while_loop(lambda state: batch_max(state.stage.solution.status < 0), run_stage, state)
+    state = jnp.int32(0), Packed((_Anchor(unknown, schedule.first, previous=zeros), trial)), zeros
+    state = control.while_loop(
+        lambda state: batch_max(state[1].unpacked()[1].progress.status < 0), run_stage, state
+    )
+    trial = state[1].unpacked()[1]
+    progress = trial.progress
     if meter:
-        meter.close(state.stage.solution.steps, state.stage.solution.error)
-    return state.stage.solution
+        meter.close(progress.steps, progress.error)
+    return Solution(trial.potentials, progress.status, progress.error, progress.steps, trial.history)
 
 
-def _sweeping(stage: _Stage) -> Flag:
-    return batch_max(stage.solution.status == SWEEP)
-
-
-def _advance(
-    stage: _Stage,
-    sweep: Sweep,
-    settings: Settings,
-    hot: Flag,
-    may_reheat: Flag,
-    out_of_range: Count,
-    unbroken: bool,
-) -> _Stage:
-    """Decide from the sweep at the present trial whether to go on, and move to the next."""
-    previous, first = stage.solution, stage.steps == 0
-    steps = previous.steps + 1
-    error = sweep.error + sweep.noise
-    tol = jnp.clip(3 * sweep.noise, settings.tol, settings.eased_tol)
-    within = ~hot & (error <= tol)
-    # An L1 error cannot see tiny masses. One plain step at the end matches them too.
-    converged = within & (stage.settling | (sweep.longest < 1e-3))
-    improved = first | (sweep.error < 0.9 * stage.best)
-    best = jnp.where(improved, sweep.error, stage.best)
-    stalled = jnp.where(improved, 0, stage.stalled + 1)
-    hopeless = (sweep.noise >= tol) | (stalled > _PATIENCE + stage.steps // 2)
-    stage_tol = jnp.maximum(jnp.minimum(1e-2, 10 * settings.tol), 3 * sweep.noise)
-    stage_over = (
-        (sweep.error <= stage_tol) | (stage.steps >= _STAGE_STEPS) | (steps + 1 >= settings.max_steps)
+def _next_anchor(
+    reached: _Anchor, progress: Progress, due: Flag, settings: Settings, schedule: Schedule
+) -> _Anchor:
+    lowering = due & (progress.status == LOWER_SCALE)
+    restarting = due & (progress.status == RESTART)
+    one_step_left = progress.steps + 1 >= settings.max_steps
+    lower = jnp.where(one_step_left, schedule.last, reached.scale / SCALE_RATIO)
+    scale = jnp.where(lowering, lower, jnp.where(restarting, schedule.restart, reached.scale))
+    # In units of cost the answer is nearly linear in the scale, so extrapolate from the last two.
+    answer = reached.unknown * reached.scale
+    has_two = reached.scale < jnp.maximum(schedule.first, schedule.restart)
+    trend = jnp.where(lowering & has_two, answer - reached.previous, 0)
+    return _Anchor(
+        (answer + trend / SCALE_RATIO) / scale, scale, jnp.where(lowering, answer, reached.previous)
     )
 
-    status = jnp.int32(SWEEP)
-    for condition, outcome in reversed([
-        (previous.status != SWEEP, previous.status),
-        (sweep.infeasible, Status.infeasible),
-        (~sweep.in_range, out_of_range),
-        (hot & stage_over, COOL),
-        (hot, SWEEP),
-        (converged | (within & (steps >= settings.max_steps)), Status.converged),
-        (steps >= settings.max_steps, Status.max_steps),
-        (hopeless & (best <= 4 * sweep.noise) & ~within, Status.precision),
-        (may_reheat & (steps == 1) & (sweep.error > 0.3), REHEAT),
-    ]):  # fmt: skip
-        status = jnp.where(condition, jnp.int32(outcome), status)
 
-    # A sweep out of range tells nothing: it is repeated after absorbing.
-    counts = (previous.status == SWEEP) & sweep.in_range
-    history = previous.history
-    if settings.history:
-        history = history.at[jnp.where(counts, steps - 1, settings.history)].set(sweep.errors, mode="drop")
-    move, memory = settings.method.move(
-        stage.memory, sweep, Turn(stage.tick, hot, counts, first, within, unbroken)
-    )
-    # A stage ends on a plain step, which cannot overshoot.
-    move = jnp.where(status == SWEEP, move, sweep.step)
-    # Trials may overshoot, so a solve that is cut short returns its best.
-    keep = counts & (within | first | (error < previous.error))
-    potentials, error = choose(keep, (sweep.potentials, error), (previous.potentials, previous.error))
-    solution = Solution(potentials, status, error, previous.steps + counts, history)
-    at_this_heat = jnp.where((status == COOL) | (status == REHEAT), 0, stage.steps + 1)
-    progress = stage.correction + move, at_this_heat, best, stalled, within
-    before = stage.correction, stage.steps, stage.best, stage.stalled, stage.settling
-    correction, *progress = choose(counts, progress, before)
-    return _Stage(solution, correction, memory, stage.tick + 1, *progress)
+class _Sweeps(NamedTuple):
+    """The rounds of one stage."""
+
+    stage: Stage
+    settings: Settings
+    last_stage: Flag
+    may_restart: Flag
+    inner_iterations: int
+    meter: Meter | None
+
+    def run(self, tick: Count, trial: _Trial, diagonal: Vector) -> tuple[Count, _Trial, Vector]:
+        """`tick` counts the sweeps of the whole batch."""
+        forms = self.stage.forms
+        measure = self.stage.jacobian_diagonal if self.settings.method.uses_diagonal else None
+
+        def next_round(state: tuple[Count, Count, Packed, Vector]) -> tuple[Count, Count, Packed, Vector]:
+            first, form, trial, diagonal = state
+
+            def step(apply: Callable, tick: Count, now: _Round) -> _Round:
+                trial, sweep = self._advance(
+                    apply, tick, form, now.trial.unpacked(), diagonal if measure else None
+                )
+                next_form = sweep.next_form if len(forms) > 1 else now.form
+                return _Round(next_form, Packed(trial), sweep.linearised_at if measure else ())
+
+            def going(tick: Count, now: _Round) -> Flag:
+                return _sweeping(now.trial) & (now.form == form) & ((tick == first) | ~self._ends_round(tick))
+
+            def repeat(apply: Callable, now: _Round) -> tuple[Count, _Round]:
+                return control.counted_loop(
+                    going, functools.partial(step, apply), first, now, self.inner_iterations
+                )
+
+            now = _Round(form, trial, trial.unpacked().potentials if measure else ())
+            if hardware.sizes().waits_for_host:
+                tick, now = control.switch(form, [functools.partial(repeat, apply) for apply in forms], now)
+            else:
+                # On a CPU a branch is free and compiling is not, so a round is one sweep that branches.
+                tick, now = first + 1, step(functools.partial(control.switch, form, forms), first, now)
+            if measure:
+                diagonal = control.cond(
+                    self._ends_round(tick) & _sweeping(now.trial) & (self.last_stage | (tick > _SLOW)),
+                    lambda: jnp.nan_to_num(measure(now.linearised_at)).clip(0, 1),
+                    lambda: diagonal,
+                )
+            return tick, now.form, now.trial, diagonal
+
+        state = tick, jnp.int32(0), Packed(trial), diagonal
+        tick, _, packed, diagonal = control.while_loop(lambda state: _sweeping(state[2]), next_round, state)
+        return tick, packed.unpacked(), diagonal
+
+    def _ends_round(self, tick: Count) -> Flag:
+        return (tick - _FIRST_ROUND) & (_ROUND - 1) < self.inner_iterations
+
+    def _advance(
+        self, apply: Callable, tick: Count, form: Count, trial: _Trial, diagonal: Vector | None
+    ) -> tuple[_Trial, Sweep]:
+        """One sweep, and the move to the next trial."""
+        before = trial.progress
+        sweep = self.stage.sweep(
+            apply, trial.correction, functools.partial(_jacobi, diagonal, before.least_error)
+        )
+        progress, counts, keep, within = judge(
+            before, sweep, self.settings, self.last_stage, self.may_restart, form
+        )
+        turn = Turn(tick, counts, first=before.stage_steps == 0, plain=within)
+        move, memory = self.settings.method.move(trial.memory, sweep, turn)
+        # A stage ends on a plain step, which cannot overshoot.
+        move = jnp.where(progress.status == SWEEP, move, sweep.step)
+        history = trial.history
+        if self.settings.history:
+            history = history.at[jnp.where(counts, before.steps, len(history))].set(
+                sweep.errors(), mode="drop"
+            )
+        if self.meter:
+            self.meter.update(progress.steps, progress.error)
+        after = _Trial(
+            progress=progress,
+            correction=jnp.where(counts, trial.correction + move, trial.correction),
+            memory=memory,
+            potentials=choose(keep, sweep.potentials, trial.potentials),
+            history=history,
+        )
+        return after, sweep
+
+
+def _sweeping(trial: Packed) -> Flag:
+    return batch_max(trial.unpacked().progress.status == SWEEP)
+
+
+def _jacobi(diagonal: Vector | None, error: Scalar, step: Vector) -> Vector:
+    """What to add to the plain step where most of a site's mass comes from places that feed only it.
+
+    Near the solution the sum is the step over 1 - diagonal. Far from it, the logarithm and the error keep
+    it short.
+    """
+    if diagonal is None:
+        return jnp.zeros_like(step)
+    pivot = 1 - diagonal + DIAGONAL_ROUNDING * jnp.finfo(diagonal.dtype).eps + error
+    return diagonal * jnp.sign(step) * jnp.log1p(jnp.abs(step) / pivot)

@@ -5,13 +5,20 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from .._arrays import as_parameter
-from .._failures import Fault, Status
-from .loop import Count, Settings
-from .methods import LBFGS, Method
+from .._inputs.conversion import as_parameter
+from .._inputs.failures import Fault, Status
+from .._numerics.arrays import Count
+from .lbfgs import LBFGS
+from .methods import Method
+from .stopping import Settings
 
 MAX_STEPS = 100_000
+MOST_STEPS = 2**24  # the loop holds its counters in the dtype of the problem
 
+INFEASIBLE = (
+    "The problem is infeasible: no plan that avoids the forbidden moves has these marginals. "
+    "Allow more moves, or check the masses and their order."
+)
 _FAILURES = {
     Status.max_steps: (
         "The solve did not converge within max_steps. Raise max_steps, tol or epsilon, or warm start with "
@@ -22,10 +29,7 @@ _FAILURES = {
         "float64 (jax.config.update('jax_enable_x64', True), with float64 input), or raise tol or "
         "epsilon."
     ),
-    Status.infeasible: (
-        "The problem is infeasible: no plan that avoids the forbidden moves has these marginals. "
-        "Allow more moves, or check the masses and their order."
-    ),
+    Status.infeasible: INFEASIBLE,
 }
 
 
@@ -41,7 +45,7 @@ def make_settings(
     else:
         tol = eased = jnp.asarray(as_parameter(tol, "tol"), dtype)
     if isinstance(max_steps, int | float):
-        max_steps = np.int32(min(max_steps, 2**30))
+        max_steps = np.int32(min(max_steps, MOST_STEPS))
     rows = max(int(max_steps), 1) if history else 0
     return Settings(
         method, jnp.asarray(tol), jnp.asarray(eased), jnp.asarray(max_steps, jnp.int32), rows, progress

@@ -6,8 +6,8 @@ import jax
 from jaxtyping import Array
 from tqdm import tqdm
 
-from .. import _control
-from .._batching import batch_max
+from .._jax import control
+from .._jax.batching import batch_max
 
 _EVERY = 10
 
@@ -20,7 +20,7 @@ class Meter:
 
     def update(self, steps: Array, error: Array) -> None:
         steps, error = batch_max(steps), batch_max(error)
-        _control.cond(steps % _EVERY == 1, lambda: jax.debug.callback(self._show, steps, error), lambda: None)
+        control.cond(steps % _EVERY == 1, lambda: jax.debug.callback(self._show, steps, error), lambda: None)
 
     def close(self, steps: Array, error: Array) -> None:
         jax.debug.callback(functools.partial(self._show, last=True), batch_max(steps), batch_max(error))

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .._snapshots import Grid
+from .._inputs.snapshots import Grid
 
 
 def two_suburbs(size: int = 150) -> tuple[Grid, Grid]:

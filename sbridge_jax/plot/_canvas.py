@@ -8,8 +8,8 @@ from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import ListedColormap, Normalize
 
-from .._bridge.bridge import Bridge
-from .._snapshots import Snapshot
+from .._bridge.base import Bridge
+from .._inputs.snapshots import Snapshot
 
 
 def canvas(ax: Axes | None) -> Axes:

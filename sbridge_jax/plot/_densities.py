@@ -9,8 +9,9 @@ from matplotlib.axes import Axes
 from matplotlib.collections import QuadMesh
 from matplotlib.colors import PowerNorm
 
-from .._bridge.bridge import Bridge
-from .._snapshots import Grid
+from .._bridge.base import Bridge
+from .._inputs.snapshots import Grid
+from .._references.laws import path_law
 from ._canvas import canvas, places, time_colours, times_or_even
 
 
@@ -29,7 +30,7 @@ def densities(bridge: Bridge, times: Any = None, *, grid: Grid | None = None, ax
     >>> len(ax.lines)
     5
     """
-    if bridge.legs[0].link.on_states:
+    if not path_law(bridge.intervals[0].law).view(bridge.snapshots[0]).dimension:
         ax, times = canvas(ax), times_or_even(bridge, times, 50)
         ax.plot(times, [np.ravel(bridge.marginal(t)) for t in times])
         ax.set(xlabel="time", ylabel="share of each state")

@@ -4,7 +4,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from .._bridge.bridge import Bridge
+from .._bridge.base import Bridge
 from .._learn.fit import Fit
 from ._canvas import canvas, snapshot_times, time_colours
 

@@ -8,8 +8,9 @@ from jaxtyping import PRNGKeyArray
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 
-from .._bridge.bridge import Bridge
+from .._bridge.base import Bridge
 from .._bridge.inertial import InertialBridge
+from .._references.laws import PathLaw
 from ._canvas import canvas, snapshot_times, time_colours
 
 
@@ -34,7 +35,9 @@ def paths(
     'time'
     """
     smooth = isinstance(bridge, InertialBridge)
-    times, knots = _schedule(bridge, 30 if smooth or (noise and bridge.legs[0].link.has_times) else 1)
+    times, knots = _schedule(
+        bridge, 30 if smooth or (noise and isinstance(bridge.intervals[0].law, PathLaw)) else 1
+    )
     sample = bridge.splines if smooth and not noise else bridge.sample
     curves = np.asarray(sample(_key(key), num, times), float).reshape(num, len(times), -1)
     ax = canvas(ax)

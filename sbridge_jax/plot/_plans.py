@@ -7,8 +7,8 @@ from matplotlib.axes import Axes
 from matplotlib.colors import PowerNorm
 from matplotlib.patches import FancyArrowPatch
 
-from .._bridge.bridge import Bridge
-from .._snapshots import Grid, Snapshot
+from .._bridge.base import Bridge
+from .._inputs.snapshots import Grid, Snapshot
 from ._canvas import canvas, places, snapshot_times
 
 
@@ -128,7 +128,7 @@ def moves(bridge: Bridge, i: int = 0, *, spacing: Any = None, ax: Axes | None = 
 
 
 def _ends(bridge: Bridge, i: int) -> tuple[Snapshot, Snapshot]:
-    bridge._leg(i)
+    bridge._interval(i)
     return bridge.snapshots[:-1][i], bridge.snapshots[1:][i]
 
 

@@ -73,7 +73,7 @@ def test_marginal_keeps_its_mass_and_returns_the_data(dtype):
 
 @pytest.mark.parametrize("quick_work", [0, 1e8], ids=["quadrature", "pairs"])
 def test_marginal_when_the_noise_is_under_a_cell(float64, monkeypatch, quick_work):
-    monkeypatch.setattr("sbridge_jax._references.cells._QUICK_WORK", quick_work)
+    monkeypatch.setattr("sbridge_jax._references.diffusion.cells._QUICK_WORK", quick_work)
     jax.clear_caches()
     bridge, _ = raster_bridge(0.02)
     for t, leg, s, duration in (0.05, 0, 0.05, 1), (0.5, 0, 0.5, 1), (2.4, 1, 0.7, 2):

@@ -108,15 +108,15 @@ def test_streams_cross_where_brownian_bridges_bounce():
 
 
 def test_the_factored_kernel_is_the_dense_one(float64):
-    link = solve("inertial").legs[1].link
-    x, y = (nodes(np.ravel(side.sites.points()), side.velocities.axes[0]) for side in (link.start, link.end))
+    law = solve("inertial").intervals[1].law
+    x, y = (nodes(np.ravel(side.sites.points()), side.velocities.axes[0]) for side in (law.start, law.end))
     gaps, h = y[None] - x[:, None], 1.5
     dense = np.exp(
         -(12 * (gaps[..., 0] - h * (x[:, None, 1] + y[None, :, 1]) / 2) ** 2 / h**3 + gaps[..., 1] ** 2 / h)
     )
-    message = np.asarray(link.start.factor + link.start.carried)
+    message = np.asarray(law.start.factor + law.start.carried)
     found, wanted = (
-        np.exp(link.step.carry(jnp.asarray(message), jnp.ones(3))).ravel(),
+        np.exp(law.step.carry(jnp.asarray(message), jnp.ones(3))).ravel(),
         np.exp(message).ravel() @ dense,
     )
     np.testing.assert_allclose(found / found.sum(), wanted / wanted.sum(), 1e-3, atol=1e-8)

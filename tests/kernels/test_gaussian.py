@@ -5,12 +5,21 @@ import pytest
 from scipy.special import logsumexp
 
 import sbridge_jax as sb
-from sbridge_jax._kernels.passes import gaussian_pass, quick_pass
-from sbridge_jax._kernels.squares import log_gaussian
+from sbridge_jax._kernels.gaussian.entries import log_gaussian
+from sbridge_jax._kernels.gaussian.passes import gaussian_pass, plain_pass
 from tests.oracles import action
 
 
-@pytest.mark.parametrize("one_pass", [gaussian_pass, quick_pass])
+def by_blocks(values, x, y):
+    return gaussian_pass(values, x, y, None, tuple((count, count) for count in (1, 3, 6, 23, 90)))
+
+
+def plain_if_it_says_so(values, x, y):
+    passed, underflows = plain_pass(values, x, y)
+    return jnp.where(underflows, by_blocks(values, x, y), passed)
+
+
+@pytest.mark.parametrize("one_pass", [by_blocks, plain_if_it_says_so])
 @pytest.mark.parametrize("spacing", [0.02, 0.1, 0.15, 0.3, 0.7, 2.0, 9.0])
 def test_a_pass_is_exact_however_far_the_mass_moves(dtype, spacing, one_pass):
     rng, eps = np.random.default_rng(0), np.finfo(dtype).eps

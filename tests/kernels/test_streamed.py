@@ -5,7 +5,7 @@ import pytest
 from scipy.special import logsumexp
 
 import sbridge_jax as sb
-from sbridge_jax._kernels.blocks import Envelope, in_blocks, tree_order
+from sbridge_jax._kernels.gaussian.blocks import Envelope, in_blocks, tree_order
 from tests.oracles import action, assert_solves
 
 
@@ -49,7 +49,11 @@ def test_streamed_is_dense_in_values_and_gradients(streaming, dimension, dtype):
     (expected, dense), slopes = measure()
     streaming()
     (value, bridge), gradients = measure()
-    assert type(bridge.legs[0].link.kernel).__name__ == "Streamed" != type(dense.legs[0].link.kernel).__name__
+    assert (
+        type(bridge.intervals[0].law.kernel).__name__
+        == "Streamed"
+        != type(dense.intervals[0].law.kernel).__name__
+    )
     assert_solves(bridge, action(x, y), a, b, 2.0)
     tol = 3e-3 if dtype == np.float32 else 1e-6
     drifts = [each.drift(0.4, x[20:]) for each in (bridge, dense)]

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import sbridge_jax as sb
-from sbridge_jax import _hardware
+from sbridge_jax._jax import hardware
 from tests.oracles import action, entropic
 
 AXIS = np.linspace(0, 1, 130, dtype=np.float32)
@@ -36,7 +36,7 @@ KERNELS = {
 @pytest.fixture(scope="module", autouse=True)
 def _as_on_an_accelerator():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_hardware, "CPU", _hardware.ACCELERATOR)
+        patch.setattr(hardware, "CPU", hardware.ACCELERATOR)
         jax.clear_caches()
         yield
     jax.clear_caches()

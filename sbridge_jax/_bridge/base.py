@@ -1,0 +1,280 @@
+"""The result of a solve."""
+
+import abc
+import operator
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.core import Tracer
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from .._inputs.conversion import as_float
+from .._inputs.failures import Status, Verdict, blank_if
+from .._inputs.snapshots import Cloud, Grid, Snapshot
+from .._inputs.times import locate
+from .._jax.alike import Tree
+from .._numerics.arrays import Scalar
+from .._numerics.compensated import Compensated, compensated
+from .._references.base import Unbalanced
+from .._references.laws import NO_GRID, Interval, path_law
+from .._solver.systems.base import Potentials
+from . import readouts
+from .readouts import Timeline
+
+MAX_PLAN = 2**29
+
+
+class Start(NamedTuple):
+    """What a solved segment leaves for a warm start."""
+
+    potentials: Potentials
+    temperature: Scalar  # what they are inversely proportional to
+
+
+class Bridge(eqx.Module):
+    """A solved bridge: a law on paths, from which plans, densities, drifts and samples can be read.
+
+    Attributes:
+        status: how the solve ended, as the integer value of a `Status`.
+        error: the largest L1 distance between a snapshot and the plan's marginal, with an allowance
+            for rounding.
+        steps: the sweeps taken; with several pairs of snapshots, the most that one took.
+        cost: the expected action, plus ε · KL(law of the observed positions | product of the snapshots).
+        history: with `history=True`, each snapshot's error just before each step matched it. Its shape
+            is `(max_steps, snapshots)`, and it is NaN past `steps`.
+        snapshots: the snapshots that were solved for. In an open population, the shares of the plans.
+
+    >>> start, end = sb.Cloud([0.0, 1.0, 2.0]), sb.Cloud([0.5, 1.2, 3.0], mass=[2, 3, 5])
+    >>> bridge = sb.solve([start, end], sb.Brownian(0.5))
+    >>> bool(bridge.converged), bridge.plan().shape
+    (True, (3, 3))
+    """
+
+    status: Int[Array, ""]
+    error: Scalar
+    steps: Int[Array, ""]
+    cost: Scalar
+    history: Float[Array, "steps snapshots"] = eqx.field(repr=False)
+    snapshots: tuple[Snapshot, ...] = eqx.field(repr=False)
+    intervals: tuple[Interval, ...] = eqx.field(repr=False)
+    unbalanced: Unbalanced | None = eqx.field(repr=False)
+    starts: list[Start] = eqx.field(repr=False)
+    clock: Compensated = eqx.field(repr=False)
+    throw: bool = eqx.field(static=True, repr=False)
+
+    @property
+    def converged(self) -> Bool[Array, "..."]:
+        """Whether the input was valid and the error is within the tolerance."""
+        return self.status == Status.converged
+
+    @property
+    def times(self) -> Float[Array, "..."]:
+        """The snapshots' times."""
+        return self.clock.rounded
+
+    @property
+    @abc.abstractmethod
+    def kl(self) -> Scalar:
+        """KL(bridge | reference started from the first snapshot).
+
+        It needs cell volumes, which a `Cloud` lacks, and for `Brownian` cells no wider than about √(εh).
+        """
+
+    def plan(self, i: int = 0, *, max_entries: int = MAX_PLAN) -> Float[Array, "n m"]:
+        """The joint probabilities of snapshots `i` and `i + 1`. Grids are flattened row by row.
+
+        In an open population it holds masses instead, as `push` and `pull` do.
+        A plan of more than `max_entries` entries is refused. `push` and `pull` never need it.
+        """
+        return self._counted(readouts.plan(self._interval_within(i, max_entries)), i)
+
+    def log_plan(self, i: int = 0, *, max_entries: int = MAX_PLAN) -> Float[Array, "n m"]:
+        """The logarithm of `plan(i)`, also where that underflows. Impossible moves give -inf."""
+        return self._vouch(readouts.log_plan(self._interval_within(i, max_entries))) + self._log_total(i)
+
+    def deaths(self, i: int = 0) -> Float[Array, "..."]:
+        """Under `BirthDeath`, the mass at each site of snapshot `i` that is gone by the next."""
+        return self._turnover("deaths", i)
+
+    def births(self, i: int = 0) -> Float[Array, "..."]:
+        """Under `BirthDeath`, the mass at each site of snapshot `i + 1` that is new since the last."""
+        return self._turnover("births", i)
+
+    def _turnover(self, name: str, i: int) -> Array:
+        self._interval(i)
+        if not (masses := getattr(self.unbalanced, name, ())):
+            raise ValueError(f"Only a bridge under sb.BirthDeath has {name}.")
+        return self._vouch(masses[i])
+
+    def _counted(self, shares: Array, i: int) -> Array:
+        return self._vouch(shares if self.unbalanced is None else shares * self.unbalanced.totals[i])
+
+    def _log_total(self, i: int) -> Scalar | int:
+        return 0 if self.unbalanced is None else jnp.log(self.unbalanced.totals[i])
+
+    def _closed(self, name: str) -> Any:
+        if self.unbalanced is not None:
+            raise ValueError(f"{name} needs a closed population: no Soft snapshot, births or deaths.")
+        return self._single()
+
+    def _interval_within(self, i: int, max_entries: int) -> Interval:
+        interval = self._interval(i)
+        rows, columns = interval.law.kernel.shape
+        if rows * columns > max_entries:
+            gigabytes = rows * columns * self.cost.dtype.itemsize / 1e9
+            raise ValueError(
+                f"The plan would have {rows} × {columns} = {rows * columns:.3g} entries "
+                f"({gigabytes:.3g} GB), more than max_entries = {max_entries}. "
+                "Use push, pull or sample, which do not form it, or raise the limit: plan(max_entries=...)."
+            )
+        return interval
+
+    def push(self, w: Any, i: int = 0) -> Float[Array, "..."]:
+        """`w @ plan(i)`, without forming the plan: where the mass weighted by `w` arrives.
+
+        `w` has the shape of snapshot `i`'s mass, and the result that of the next. Trailing axes carry over.
+        """
+        interval, start, end = self._interval(i), self.snapshots[:-1][i], self.snapshots[1:][i]
+        weights, extra = self._weights(w, start)
+        return self._counted(readouts.push(interval, weights), i).reshape(*end.mass.shape, *extra)
+
+    def pull(self, w: Any, i: int = 0) -> Float[Array, "..."]:
+        """`plan(i) @ w`, without forming the plan. Divided by the mass, it is the mean of `w` on arrival.
+
+        `w` has the shape of snapshot `i + 1`'s mass, and the result that of snapshot `i`'s. Trailing axes
+        carry over.
+        """
+        interval, start, end = self._interval(i), self.snapshots[:-1][i], self.snapshots[1:][i]
+        weights, extra = self._weights(w, end)
+        return self._counted(readouts.pull(interval, weights), i).reshape(*start.mass.shape, *extra)
+
+    @abc.abstractmethod
+    def log_factors(self, i: int = 0) -> tuple[Float[Array, "..."], Float[Array, "..."]]:
+        """The logs of the Schrödinger factors φ̂ on snapshot `i` and φ on the next: plan = φ̂(x) K(x, y) φ(y).
+
+        K is the transition density for `Brownian`, and exp(-cost / ε) for `Gibbs`. A constant can move
+        between the factors; it is fixed so that log(φ / mass) has mean zero. Empty places give -inf.
+        """
+
+    @abc.abstractmethod
+    def log_factors_at(self, t: Any, points: Any) -> tuple[Float[Array, " k"], Float[Array, " k"]]:
+        """log φ̂ and log φ at `points` of shape `(k, d)`, between snapshots. Their sum is the log density."""
+
+    def marginal(self, t: Any, grid: Any = None) -> Float[Array, "..."]:
+        """The probability of each cell at time `t`. It sums to 1, less whatever is outside the grid.
+
+        Args:
+            t: any time from the first snapshot's to the last's.
+            grid: where the snapshots share none, a `Grid` (its mass is ignored) or a tuple of axes.
+        """
+        time = self._time(t)
+        if grid is not None:
+            return self._settle(*readouts.marginal(self._timeline(), time, self._grid(grid)))
+        if len({snapshot.mass.shape for snapshot in self.snapshots}) == 1:
+            return self._settle(*readouts.marginal_in_place(self._timeline(), time))
+        # The result's shape depends on the time, which must therefore be known.
+        place = locate(self._single().clock, time)
+        if isinstance(place.interval, Tracer) or not place.at_snapshot:
+            path_law(self.intervals[0].law)
+            raise ValueError(NO_GRID)
+        snapshot = self.snapshots[int(place.nearest)]
+        return self._vouch(snapshot.probabilities().reshape(snapshot.mass.shape))
+
+    def density(self, t: Any, points: Any) -> Float[Array, " k"]:
+        """The probability density at `points` of shape `(k, d)`. At a `Grid`'s own time, its cells'."""
+        return self._settle(*readouts.density(self._timeline(), self._time(t), self._points(points), False))
+
+    def log_density(self, t: Any, points: Any) -> Float[Array, " k"]:
+        """The logarithm of `density`, also where that underflows."""
+        return self._settle(*readouts.density(self._timeline(), self._time(t), self._points(points), True))
+
+    @abc.abstractmethod
+    def drift(self, t: Any, points: Any) -> Float[Array, "k d"]:
+        """The forward drift ε∇log φ at `points` of shape `(k, d)`: dX = drift dt + √ε dW."""
+
+    @abc.abstractmethod
+    def backward_drift(self, t: Any, points: Any) -> Float[Array, "k d"]:
+        """Nelson's backward drift -ε∇log φ̂: the mean velocity with which paths arrive at `points`.
+
+        To run time backward, step X ← X - backward_drift · dt + √(ε dt) · noise.
+        """
+
+    @abc.abstractmethod
+    def sample(self, key: PRNGKeyArray, num: Any, times: Any = None) -> Array:
+        """Exact paths, of shape `(num, len(times), d)`. `times` defaults to the snapshots' own.
+
+        On a grid, paths pass through cell centres at the snapshots' times. Over labelled states the
+        result holds their indices, with shape `(num, len(times))`.
+
+        Derivatives follow each path with its ends' indices held fixed. They leave out how the plan
+        itself changes, so take the gradient of an expectation through `push`, `pull` or `marginal`.
+        """
+
+    def _draws(self, num: Any, times: Any) -> tuple[int, Compensated]:
+        if operator.index(num) < 1:
+            raise ValueError(f"num must be at least 1, not {num}.")
+        moments = self.clock if times is None else compensated(as_float(times, "times"), self.cost.dtype)
+        if moments.rounded.ndim != 1:
+            raise ValueError(f"times must be a vector, but has shape {moments.rounded.shape}.")
+        return operator.index(num), moments
+
+    @abc.abstractmethod
+    def _cross_entropy(self) -> Scalar:
+        """The part of `kl` that depends on the reference."""
+
+    def _timeline(self) -> Timeline:
+        return Timeline(self._single().snapshots, self.intervals, self.clock)
+
+    def _single(self) -> Any:
+        if self.status.ndim:
+            raise ValueError("This is a batch of bridges. Call its methods inside jax.vmap.")
+        return self
+
+    def _interval(self, i: int) -> Interval:
+        if not -len(self.intervals) <= operator.index(i) < len(self.intervals):
+            raise IndexError(
+                f"i = {i} is out of range: there are {len(self.intervals)} pairs of successive snapshots."
+            )
+        return self._single().intervals[i]
+
+    def _time(self, t: Any) -> Compensated:
+        t = t if isinstance(t, Compensated) else compensated(as_float(t, "t"), self.cost.dtype)
+        if t.rounded.shape != ():
+            raise ValueError(
+                f"t must be a scalar, but has shape {t.rounded.shape}. For several times use jax.vmap."
+            )
+        return t.astype(self.cost.dtype)
+
+    def _in_space(self, place: Tree, dimension: int, name: str) -> Tree:
+        path_law(self.intervals[0].law).in_space()
+        if dimension != self.snapshots[0].dimension:
+            raise ValueError(
+                f"{name} has dimension {dimension}, but the snapshots have {self.snapshots[0].dimension}."
+            )
+        return jax.tree.map(lambda leaf: leaf.astype(self.cost.dtype), place)
+
+    def _points(self, points: Any) -> Cloud:
+        cloud = points if isinstance(points, Cloud) else Cloud(points)
+        return self._in_space(cloud, cloud.dimension, "points")
+
+    def _grid(self, grid: Any) -> Grid:
+        if not isinstance(grid, Grid):
+            axes = grid if isinstance(grid, tuple | list) and np.ndim(grid[0]) else (grid,)
+            grid = Grid(np.ones([len(axis) for axis in axes], self.cost.dtype), *axes)
+        return self._in_space(grid, grid.dimension, "grid")
+
+    def _weights(self, w: Any, snapshot: Snapshot) -> tuple[Float[Array, "n k"], tuple[int, ...]]:
+        weights, shape = jnp.asarray(as_float(w, "w"), self.cost.dtype), snapshot.mass.shape
+        if weights.shape[: len(shape)] != shape:
+            raise ValueError(f"w has shape {weights.shape}, but that snapshot's mass has shape {shape}.")
+        return weights.reshape(snapshot.mass.size, -1), weights.shape[len(shape) :]
+
+    def _settle(self, value: Tree, verdict: Verdict) -> Tree:
+        return self._vouch(verdict.enforce(value)) if self.throw else blank_if(verdict.failed, value)
+
+    def _vouch(self, value: Tree) -> Tree:
+        """Make `value` wait for the check on the solve, which compiled code would otherwise drop."""
+        return blank_if(~self.converged, value) if self.throw and isinstance(self.status, Tracer) else value

@@ -1,0 +1,45 @@
+"""The result of a solve under a reference with no inertia."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from .._numerics.arrays import Scalar
+from . import readouts
+from .base import Bridge
+from .paths import sample_paths
+
+
+class MarkovBridge(Bridge):
+    """The `Bridge` of a process whose whole state is observed."""
+
+    @property
+    def kl(self) -> Scalar:
+        return self._settle(*readouts.kl(self._closed("kl")._timeline(), self.cost))
+
+    def log_factors(self, i: int = 0) -> tuple[Float[Array, "..."], Float[Array, "..."]]:
+        forward, backward = self._vouch(readouts.log_factors(self._interval(i)))
+        forward += self._log_total(i)
+        return forward.reshape(self.snapshots[:-1][i].mass.shape), backward.reshape(
+            self.snapshots[1:][i].mass.shape
+        )
+
+    def log_factors_at(self, t: Any, points: Any) -> tuple[Float[Array, " k"], Float[Array, " k"]]:
+        return self._settle(*readouts.log_factors_at(self._timeline(), self._time(t), self._points(points)))
+
+    def drift(self, t: Any, points: Any) -> Float[Array, "k d"]:
+        return self._settle(*readouts.drift(self._timeline(), self._time(t), self._points(points), False))
+
+    def backward_drift(self, t: Any, points: Any) -> Float[Array, "k d"]:
+        return self._settle(*readouts.drift(self._timeline(), self._time(t), self._points(points), True))
+
+    def sample(self, key: PRNGKeyArray, num: Any, times: Any = None) -> Array:
+        if self.unbalanced and self.unbalanced.deaths and len(self.intervals) > 1:
+            raise ValueError("Under BirthDeath each pair of snapshots has its own survivors. Solve one pair.")
+        return self._settle(*sample_paths(self._timeline(), key, *self._draws(num, times)))
+
+    def _cross_entropy(self) -> Scalar:
+        if self.unbalanced and self.unbalanced.divergences:
+            return self._vouch(jnp.stack(self.unbalanced.divergences).sum())
+        return self._settle(*readouts.cross_entropy(self._closed("NoDrift")._timeline(), self.cost))

@@ -1,0 +1,1 @@
+"""What users hand over, and what can be wrong with it."""

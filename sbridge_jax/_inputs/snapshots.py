@@ -1,0 +1,260 @@
+"""Snapshots: a population's distribution at one time."""
+
+import abc
+import functools
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from .._numerics.arrays import Flag, Scalar
+from .._numerics.compensated import Compensated, compensated
+from .._numerics.reductions import any_of, largest, total
+from .conversion import as_float, as_parameter, repair
+from .failures import Fault, Status
+from .sites import Lattice, Scatter, Sites, cell_edges, cell_indices
+
+
+class Snapshot(eqx.Module):
+    """Masses, and the places that hold them."""
+
+    mass: eqx.AbstractVar[Float[Array, "..."]]
+
+    @property
+    @abc.abstractmethod
+    def dimension(self) -> int:
+        """The number of coordinates; zero for labelled states."""
+
+    @abc.abstractmethod
+    def sites(self, origin: Compensated | None = None) -> Sites:
+        """The positions relative to `origin`, at the precision in which they were given."""
+
+    @abc.abstractmethod
+    def log_volumes(self) -> Float[Array, " n"]:
+        """The size of each cell, in the order of `probabilities`."""
+
+    @abc.abstractmethod
+    def checked_positions(self, name: str) -> tuple["Snapshot", list[Fault]]: ...
+
+    def density(self, points: "Cloud") -> Float[Array, " k"]:
+        """The probability density at `points`, or NaN if there is no such thing."""
+        return jnp.full_like(points.mass, jnp.nan)
+
+    def probabilities(self) -> Float[Array, " n"]:
+        """The masses, flattened and divided by their total."""
+        # Dividing by the largest first keeps the total, and its square in derivatives, in range.
+        mass = self.mass.ravel() / largest(self.mass.ravel())
+        return mass / total(mass)
+
+    def checked(self, name: str) -> tuple["Snapshot", list[Fault]]:
+        """The faults in the values, and a copy in which placeholders stand for the faulty ones."""
+        undefined, negative, occupied = any_of(~jnp.isfinite(self.mass), self.mass < 0, self.mass > 0)
+        faults = [
+            Fault(undefined, Status.invalid_mass, f"The mass of {name} is not finite: it holds NaN or inf."),
+            Fault(negative, Status.invalid_mass, f"The mass of {name} has a negative entry."),
+            Fault(
+                ~occupied, Status.invalid_mass, f"The mass of {name} is all zero: its total must be positive."
+            ),
+        ]
+        mass = repair(self.mass, ~undefined & ~negative & occupied, jnp.ones_like(self.mass))
+        snapshot, more = self.checked_positions(name)
+        return eqx.tree_at(lambda s: s.mass, snapshot, mass), faults + more
+
+
+class Grid(Snapshot):
+    """Mass in the cells of a rectangular grid of any dimension.
+
+    Args:
+        mass: what each cell holds, of shape `tuple(map(len, axes))`: counts, probabilities, or a
+            density if the grid is even. A solve divides it by its total. Cells may be empty.
+        *axes: the cell centres along each axis, ascending or descending, not necessarily even.
+
+    >>> x = np.linspace(0, 1, 5)
+    >>> sb.Grid(np.ones((5, 3)), x, x[:3]).mass.shape
+    (5, 3)
+    """
+
+    mass: Float[Array, "..."]
+    axes: tuple[Float[Array, " _"], ...]
+    _remainders: tuple[Float[Array, " _"], ...] = eqx.field(repr=False)
+
+    def __init__(self, mass: Any, *axes: Any) -> None:
+        self.mass = jnp.asarray(as_float(mass, "Grid's mass"))
+        centres = [as_float(axis, "Each of Grid's axes") for axis in axes]
+        shapes = [axis.shape for axis in centres]
+        if not axes or shapes != [(size,) for size in self.mass.shape] or self.mass.size == 0:
+            raise ValueError(
+                f"Grid's mass has shape {self.mass.shape} but its axes have shapes {shapes}. "
+                "Pass one non-empty 1-D array of cell centres for each axis of the mass."
+            )
+        self.axes, self._remainders = zip(*map(compensated, centres), strict=True)
+
+    @property
+    def dimension(self) -> int:
+        return len(self.axes)
+
+    def sites(self, origin: Compensated | None = None) -> Lattice:
+        if origin is None:
+            return Lattice(self.axes)
+        parts = map(Compensated, self.axes, self._remainders)
+        return Lattice(tuple(axis.minus(origin.at(k)) for k, axis in enumerate(parts)))
+
+    def corner(self) -> Compensated:
+        """The centre of the first cell."""
+        return Compensated(*(jnp.stack([axis[0] for axis in part]) for part in (self.axes, self._remainders)))
+
+    def widths(self) -> list[Float[Array, " _"]]:
+        """The cells' widths along each axis. An axis of one cell has none."""
+        return [jnp.abs(jnp.diff(cell_edges(axis, jnp.inf))) for axis in self.sites(self.corner()).axes]
+
+    def log_volumes(self) -> Float[Array, " n"]:
+        return functools.reduce(jnp.add, jnp.ix_(*map(jnp.log, self.widths()))).ravel()
+
+    def density(self, points: "Cloud") -> Float[Array, " k"]:
+        corner = self.corner()
+        edges = [cell_edges(axis, jnp.inf) for axis in self.sites(corner).axes]
+        values = (self.probabilities() * jnp.exp(-self.log_volumes())).reshape(self.mass.shape)
+        return jnp.pad(values, 1)[cell_indices(points.sites(corner).points(), edges)]
+
+    def matches(self, other: "Grid") -> Flag:
+        """Whether a grid of the same shape has the same cells, to a thousandth of one."""
+        corner = self.corner()
+        axes = zip(self.sites(corner).axes, other.sites(corner).axes, self.widths(), strict=True)
+        slack = [
+            jnp.abs(mine - theirs) <= 1e-3 * jnp.nan_to_num(width, posinf=0) for mine, theirs, width in axes
+        ]
+        return jnp.concatenate(slack).all()
+
+    def checked_positions(self, name: str) -> tuple["Grid", list[Fault]]:
+        finite = ordered = jnp.array(True)
+        for axis in map(Compensated, self.axes, self._remainders):
+            gaps = jnp.append(axis.at(slice(1, None)).minus(axis.at(slice(-1))), jnp.nan)
+            undefined, rises, falls = any_of(~jnp.isfinite(axis.rounded), gaps >= 0, gaps <= 0)
+            finite, ordered = finite & ~undefined, ordered & ~(rises & falls)
+        faults = [
+            Fault(
+                ~finite, Status.invalid_points, f"The axes of {name} are not finite: they hold NaN or inf."
+            ),
+            Fault(~ordered, Status.invalid_points, f"Each of the axes of {name} must strictly rise or fall."),
+        ]
+        valid = finite & ordered
+        axes = tuple(repair(axis, valid, jnp.arange(len(axis), dtype=axis.dtype)) for axis in self.axes)
+        remainders = tuple(jnp.where(valid, part, 0) for part in self._remainders)
+        return eqx.tree_at(lambda s: (s.axes, s._remainders), self, (axes, remainders)), faults
+
+
+class Cloud(Snapshot):
+    """Mass on scattered points.
+
+    Args:
+        points: shape `(n, d)`, or `(n,)` on a line. NumPy float64 points keep their precision in a
+            float32 solve, so map coordinates far from the origin are safe.
+        mass: shape `(n,)`, uniform by default. A solve divides it by its total. Pad ragged batches
+            with zero mass at any finite coordinates.
+
+    >>> sb.Cloud([0.0, 1.0, 2.0], mass=[2, 3, 5]).points.shape
+    (3, 1)
+    """
+
+    points: Float[Array, "n d"]
+    mass: Float[Array, " n"]
+    _remainder: Float[Array, "n d"] = eqx.field(repr=False)
+
+    def __init__(self, points: Any, mass: Any = None) -> None:
+        points = as_float(points, "Cloud's points")
+        if points.ndim not in (1, 2) or points.size == 0:
+            raise ValueError(
+                f"Cloud's points must have a non-empty shape (n, d) or (n,), not {points.shape}."
+            )
+        self.points, self._remainder = compensated(points.reshape(len(points), -1))
+        if mass is None:
+            mass = np.ones(len(points), self.points.dtype)
+        self.mass = jnp.asarray(as_float(mass, "Cloud's mass"))
+        if self.mass.shape != (len(points),):
+            raise ValueError(f"Cloud's mass has shape {self.mass.shape}, but there are {len(points)} points.")
+
+    @property
+    def dimension(self) -> int:
+        return self.points.shape[-1]
+
+    def sites(self, origin: Compensated | None = None) -> Scatter:
+        return Scatter(
+            self.points if origin is None else Compensated(self.points, self._remainder).minus(origin)
+        )
+
+    def log_volumes(self) -> Float[Array, " n"]:
+        raise ValueError("This needs cell volumes, and a Cloud has none. Use `cost`, or bin it into a Grid.")
+
+    def checked_positions(self, name: str) -> tuple["Cloud", list[Fault]]:
+        finite = ~any_of(~jnp.isfinite(self.points))[0]
+        message = f"The points of {name} are not finite: they hold NaN or inf."
+        parts = (
+            repair(self.points, finite, jnp.zeros_like(self.points)),
+            jnp.where(finite, self._remainder, 0),
+        )
+        cloud = eqx.tree_at(lambda s: (s.points, s._remainder), self, parts)
+        return cloud, [Fault(~finite, Status.invalid_points, message)]
+
+
+class States(Snapshot):
+    """Mass on labelled states that have no positions. Users pass a bare vector."""
+
+    mass: Float[Array, " n"]
+
+    @property
+    def dimension(self) -> int:
+        return 0
+
+    def sites(self, origin: Compensated | None = None) -> Sites:
+        raise ValueError(
+            "This needs positions, and a bare mass vector has none. Wrap it in sb.Grid or sb.Cloud."
+        )
+
+    def log_volumes(self) -> Float[Array, " n"]:
+        return jnp.zeros_like(self.mass)
+
+    def checked_positions(self, name: str) -> tuple["States", list[Fault]]:
+        return self, []
+
+
+class Soft(eqx.Module):
+    """A snapshot that the bridge may miss, at a cost of `penalty` · KL(marginal | mass).
+
+    This is unbalanced transport, and suits noisy snapshots and outliers. With any soft snapshot totals
+    matter: no mass is divided by its total, and plans are in the units of the masses. Under `Brownian` the
+    same plan needs `reg = 2εh` and `reg_m = 2h · penalty` in POT.
+
+    Args:
+        snapshot: a `Grid`, a `Cloud` or a bare vector.
+        penalty: in the units of `cost`. Mass is given up where moving it would cost several times this.
+            `inf` matches the snapshot exactly.
+
+    >>> noisy = sb.Soft(sb.Cloud([0.1, 0.9, 50.0]), penalty=1.0)
+    >>> bridge = sb.solve([sb.Cloud([0.0, 1.0]), noisy], sb.Brownian(0.1))
+    >>> np.asarray(bridge.plan().sum(axis=0), float).round(2).tolist()
+    [1.0, 1.0, 0.0]
+    """
+
+    snapshot: Snapshot
+    penalty: Scalar
+
+    def __init__(self, snapshot: Any, penalty: Any) -> None:
+        self.snapshot, self.penalty = (
+            as_snapshot(snapshot, "Soft's snapshot"),
+            as_parameter(penalty, "penalty"),
+        )
+
+
+def as_snapshot(value: Any, name: str) -> Snapshot:
+    """Return a snapshot as it is, and a bare vector as `States`."""
+    if isinstance(value, Snapshot):
+        return value
+    mass = as_float(value, name)
+    if mass.ndim != 1 or mass.size == 0:
+        raise ValueError(
+            f"{name} has shape {mass.shape}, but a bare array must be a non-empty vector of masses. "
+            "Wrap points in sb.Cloud, and a raster in sb.Grid."
+        )
+    return States(jnp.asarray(mass))

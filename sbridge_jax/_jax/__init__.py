@@ -1,0 +1,1 @@
+"""JAX's transformations, control flow and devices, made to suit the solver."""

@@ -1,0 +1,91 @@
+"""What differs between a CPU, an accelerator and a mesh of devices. No result depends on it."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+from jax.core import Tracer
+from jax.sharding import AbstractMesh, AxisType, NamedSharding
+from jaxtyping import Array
+
+Function = TypeVar("Function", bound=Callable)
+
+
+class Sizes(NamedTuple):
+    dense: int  # the most entries of a Gaussian kernel that is held in memory
+    tile: int  # the most numbers in one tile of a computation that is cut up to save memory
+    strip: int  # the most entries in one strip of rows of a streamed kernel
+    height: int  # and the most rows
+    coarsened: int  # the fewest points for which a coarse start of a held kernel repays its own sweeps
+    waits_for_host: bool  # at each branch and each test of a loop, though not in a loop of fixed length
+
+
+# A CPU wants tiles that fit its cache, and an accelerator few launches.
+CPU = Sizes(dense=2**26, tile=2**20, strip=2**24, height=128, coarsened=1500, waits_for_host=False)
+ACCELERATOR = Sizes(dense=2**28, tile=2**24, strip=2**27, height=2048, coarsened=8192, waits_for_host=True)
+
+# A sweep of up to this many terms takes no more than a few waits, so several run between two tests.
+_BRIEF_TERMS = 2**26
+_INNER_ITERATIONS = 4  # half of these are wasted at the end of each stage
+
+
+def sizes() -> Sizes:
+    """For the program that is being traced."""
+    return CPU if _platform() == "cpu" else ACCELERATOR
+
+
+def inner_iterations(terms: float | int) -> int:
+    """How many steps of this many terms a loop should take between two tests of its condition."""
+    return _INNER_ITERATIONS if sizes().waits_for_host and terms <= _BRIEF_TERMS else 1
+
+
+def _platform() -> str:
+    device = jax.default_device.value
+    return jax.default_backend() if device is None else getattr(device, "platform", device)
+
+
+def placed(jitted: Function) -> Function:
+    """Make a jitted function take its `sizes` from where its arguments are committed.
+
+    A trace cannot see where it will run. It can see the default device, which is also part of its cache key.
+    """
+
+    @functools.wraps(jitted)
+    def call(*arguments: Any) -> Any:
+        for leaf in jax.tree.leaves(arguments):
+            if isinstance(leaf, jax.Array) and not isinstance(leaf, Tracer) and leaf.committed:
+                platform = next(iter(leaf.sharding.device_set)).platform
+                if platform == _platform():
+                    break
+                with jax.default_device(platform):
+                    return jitted(*arguments)
+        return jitted(*arguments)
+
+    return call  # pyright: ignore[reportReturnType]
+
+
+def replicated(leaf: Any) -> Any:
+    """A whole copy on each device, of an array whose type says that it is sharded.
+
+    Snapshots are small beside their kernel, and it is the kernel's rows that are shared out.
+    """
+    if not isinstance(leaf, jax.Array) or not any((sharding := jax.typeof(leaf).sharding).spec):
+        return leaf
+    mesh = getattr(leaf, "sharding", sharding).mesh
+    return jax.sharding.reshard(leaf, NamedSharding(mesh, jax.P()))
+
+
+def beside(array: Array, other: Array) -> Array:
+    """`array` on the mesh of `other`. One made from constants has none, which some operations refuse."""
+    mesh = jax.typeof(other).sharding.mesh
+    return jax.sharding.reshard(array, NamedSharding(mesh, jax.P())) if mesh.explicit_axes else array
+
+
+def mesh_of(*arrays: Array) -> tuple[AbstractMesh, tuple[str, ...]] | None:
+    """The mesh that the arrays live on, and the axes that no enclosing `shard_map` has taken."""
+    for mesh in (jax.typeof(array).sharding.mesh for array in arrays):
+        kinds = zip(mesh.axis_names, mesh.axis_types, strict=True)
+        if free := tuple(name for name, kind in kinds if kind != AxisType.Manual and mesh.shape[name] > 1):
+            return mesh, free
+    return None

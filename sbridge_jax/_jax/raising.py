@@ -1,0 +1,39 @@
+"""Raising from compiled code, which takes a callback to the host."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.buffer_callback import buffer_callback
+from jaxtyping import Array, Bool, Int
+
+from .batching import batch_max
+
+
+@functools.partial(jax.jit, static_argnames="messages")
+def raise_if_positive(index: Int[Array, ""], messages: tuple[str, ...]) -> Bool[Array, ""]:
+    """`index > 0`, after raising with `messages[index]` if that holds for any member of a batch.
+
+    The check runs only if the result is used. A back end that swallows the exception still returns the flag.
+    """
+    worst = batch_max(index)
+    flag = jax.ShapeDtypeStruct((), bool)
+
+    def fail(index: Any, *_: Any) -> Any:
+        raise RuntimeError(messages[int(index)])
+
+    def call_host() -> Array:
+        if _has_cpu():
+            return jax.pure_callback(fail, flag, worst)
+        # Under JAX_PLATFORMS=cuda a callback cannot be handed a value, so each message has its own.
+        callbacks = [buffer_callback(functools.partial(fail, each), flag) for each in range(len(messages))]
+        return lax.switch(worst, callbacks)
+
+    return (index > 0) | lax.cond(worst > 0, call_host, lambda: jnp.array(False))
+
+
+def _has_cpu() -> bool:
+    platforms = jax.config.values["jax_platforms"]
+    return not platforms or "cpu" in platforms.split(",")

@@ -1,0 +1,77 @@
+"""What every form of the kernel exp(-|x - y|²/2) shares."""
+
+import abc
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from ..._inputs.sites import Sites
+from ..._numerics.arrays import Scalar, Vector, dot
+from ..._numerics.reductions import largest
+from ..._numerics.sampling import inverse_cdf
+from ..._numerics.tiles import map_tiles
+from ..base import Kernel, Summary
+from .entries import Points, log_gaussian, with_columns
+
+
+class Gaussian(Kernel):
+    """The kernel between two sets of sites."""
+
+    x: eqx.AbstractVar[Sites]
+    y: eqx.AbstractVar[Sites]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.x.size, self.y.size
+
+    @abc.abstractmethod
+    def transpose(self) -> "Gaussian": ...
+
+    def log_matrix(self) -> Float[Array, "n m"]:
+        return log_gaussian(self.x.points(), self.y.points())
+
+    def tempered(self, scale: Scalar) -> "Gaussian":
+        scaled = jax.tree.map(lambda coordinates: coordinates / jnp.sqrt(scale), (self.x, self.y))
+        return eqx.tree_at(lambda kernel: (kernel.x, kernel.y), self, scaled)
+
+    def summary(self, a: Float[Array, " n"], b: Float[Array, " m"]) -> Summary:
+        return _summary(self.x.points(), self.y.points(), a, b)
+
+    def reaches(self, mass: Float[Array, " m"]) -> Bool[Array, " n"]:
+        return jnp.ones(self.x.size, bool)
+
+    def draw(
+        self, key: PRNGKeyArray, rows: Int[Array, " num"], log_weight: Float[Array, " m"]
+    ) -> Int[Array, " num"]:
+        x, y = self.x.points(), self.y.points()
+        uniform = jax.random.uniform(key, rows.shape, x.dtype)
+        return map_tiles(
+            lambda tile: inverse_cdf(log_gaussian(x[tile[0]], y) + log_weight[None], tile[1]),
+            (rows, uniform),
+            len(y),
+        )
+
+
+def _summary(x: Float[Array, "n d"], y: Float[Array, "m d"], a: Vector, b: Vector) -> Summary:
+    x_mean, x_covariance, x_farthest = spread_of(x, a)
+    y_mean, y_covariance, y_farthest = spread_of(y, b)
+    mean = -(((x_mean - y_mean) ** 2).sum() + jnp.trace(x_covariance + y_covariance)) / 2
+    return Summary(
+        mean=mean,
+        variance=(x_covariance * y_covariance).sum(),
+        largest=x_farthest + y_farthest,
+        forbids=jnp.array(False),
+        rounding=jnp.sqrt(jnp.abs(lax.stop_gradient(mean))),
+    )
+
+
+def spread_of(points: Points, mass: Vector) -> tuple[Array, Array, Scalar]:
+    """The mean, the covariance, and the largest square norm of a point with mass."""
+    widened = with_columns(points, 1)
+    products = dot(widened.T * mass[None], widened)
+    mean = products[-1, :-1]
+    farthest = largest(jnp.where(mass > 0, (points**2).sum(axis=1), 0))
+    return mean, products[:-1, :-1] - jnp.outer(mean, mean), farthest

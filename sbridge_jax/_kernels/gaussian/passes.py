@@ -1,0 +1,141 @@
+"""One Gaussian pass along an axis: in the log domain, yet made of matrix products.
+
+A pass takes log Σ_j exp(values_j - (x_i - y_j)²/2) for each of many lines. As one plain product it can
+underflow. So cut both axes into blocks and write x - y = D + u - w, with D the offset between two blocks'
+centres and u, w the offsets within them. Then
+
+    -(x - y)²/2 = -(D + u)²/2 + (D w - w²/2) + u w.
+
+The first term goes with the output and the second with the input, each shifted by its own maximum. Only
+exp(u w) is a matrix, and its range is bounded by the blocks' widths however far the mass moves. Where w is
+the wider offset the two swap roles, or the terms would be large and cancel. Blocks of one are a plain
+log-sum-exp, which is always exact.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.custom_batching import custom_vmap
+from jaxtyping import Array, Float
+
+from ..._jax import control
+from ..._jax.batching import batch_max
+from ..._numerics.arrays import Count, Flag, Scalar, dot, einsum
+from ..._numerics.logs import LOG_ZERO, headroom
+from ..._numerics.reductions import largest
+from ..._numerics.tiles import map_tiles
+
+Lines = Float[Array, "_ lines"]
+Axis = Float[Array, " _"]
+Counts = tuple[int, int]  # of blocks on the output's axis and on the input's
+
+
+def plain_pass(values: Lines, x: Axis, y: Axis) -> tuple[Lines, Flag]:
+    """The pass as one product, and whether underflow may have cost it a digit."""
+    # Both factors are lifted into the upper half of the exponent's range, which would otherwise go unused.
+    info = jnp.finfo(values.dtype)
+    lift = 2.0 ** ((info.maxexp - len(y).bit_length() - 1) // 2)
+
+    def lifted_exp(exponent: Array) -> Array:
+        half = jnp.exp(exponent / 2)
+        return half * lift * half
+
+    top = largest(values)[None]
+    totals = dot(lifted_exp(values - top).T, lifted_exp(-((y[:, None] - x[None]) ** 2) / 2)).T
+    underflows = -largest(-totals.ravel()) < len(y) * lift * float(info.tiny / info.eps)
+    return top + 2 * jnp.log(jnp.sqrt(totals) / lift), underflows
+
+
+def first_exact(x: Axis, y: Axis, options: Sequence[Counts]) -> Count:
+    """The index of the first of `options` whose blocks are narrow enough. The last must be."""
+    gaps = _widest_gap(x) * _widest_gap(y)
+    # The product of the two blocks' half widths, in gaps. It falls from each option to the next.
+    spans = [(-(-len(x) // p) - 1) * (-(-len(y) // q) - 1) / 4 for p, q in options[:-1]]
+    return batch_max(sum((gaps * span > headroom(x.dtype) for span in spans), jnp.int32(0)))
+
+
+def _widest_gap(axis: Axis) -> Scalar:
+    return largest(jnp.abs(jnp.diff(axis, append=axis[-1:])))
+
+
+@functools.partial(jax.jit, static_argnames="options")
+def gaussian_pass(values: Lines, x: Axis, y: Axis, shifts: Axis | None, options: tuple[Counts, ...]) -> Lines:
+    """The pass with y + shift on each line, by the first exact one of `options`."""
+    if len(options) == 1:
+        return _blocked_pass(options[0], values, x, y, shifts)
+    # Without the checkpoint a derivative would reserve the residuals of every branch.
+    branches = [jax.checkpoint(functools.partial(_blocked_pass, counts)) for counts in options]
+    return control.switch(first_exact(x, y, options), branches, values, x, y, shifts)
+
+
+def folded(one_pass: Callable[[Lines, Axis, Axis], Lines]) -> Callable[[Lines, Axis, Axis], Lines]:
+    """A pass for the loop, which is not differentiable. A batch on shared axes becomes more lines."""
+    batchable = custom_vmap(one_pass)
+
+    @batchable.def_vmap
+    def fold(size: int, batched: list[bool], values: Array, x: Array, y: Array) -> tuple[Array, bool]:
+        if any(batched[1:]):
+            return jax.vmap(one_pass, [0 if varies else None for varies in batched])(values, x, y), True
+        passed = batchable(jnp.moveaxis(values, 0, 1).reshape(len(y), -1), x, y)
+        return jnp.moveaxis(passed.reshape(len(x), size, -1), 1, 0), True
+
+    return batchable
+
+
+def in_runs(axis: Axis, length: int) -> Float[Array, "blocks length"]:
+    """The last block is filled out with its own end."""
+    return jnp.concatenate([axis, jnp.broadcast_to(axis[-1], -len(axis) % length)]).reshape(-1, length)
+
+
+def _log_sum_exp(values: Lines, x: Axis, y: Axis, shifts: Axis | None) -> Lines:
+    shift = 0 if shifts is None else shifts[None, None]
+
+    def at(x: Axis) -> Lines:
+        return _log_sum(values[None] - (x[:, None, None] - y[None, :, None] - shift) ** 2 / 2)
+
+    return map_tiles(at, x, values.size)
+
+
+def _log_sum(terms: Array, factors: Array | int = 1) -> Array:
+    """log Σ factors · exp(terms), along the second axis."""
+    if terms.shape[-1] == 1 and terms.ndim > 2:
+        # XLA's CPU reduction is 30 times slower with an axis of length 1 after the one that it sums.
+        return _log_sum(terms[..., 0], factors if isinstance(factors, int) else factors[..., 0])[..., None]
+    top = lax.stop_gradient(terms).max(axis=1)
+    return top + jnp.log((factors * jnp.exp(terms - top[:, None])).sum(axis=1))
+
+
+def _blocked_pass(counts: Counts, values: Lines, x: Axis, y: Axis, shifts: Axis | None) -> Lines:
+    """Axes are (p, q, u or w, line): the output's block, the input's, and the place within one."""
+    if counts[0] >= len(x) or counts[1] >= len(y):
+        return _log_sum_exp(values, x, y, shifts)
+    x_blocks, y_blocks = in_runs(x, -(-len(x) // counts[0])), in_runs(y, -(-len(y) // counts[1]))
+    lines = values.shape[1]
+    padded = jnp.pad(values, ((0, y_blocks.size - len(y)), (0, 0)), constant_values=LOG_ZERO)
+    padded = padded.reshape(1, *y_blocks.shape, lines)
+    shift = 0 if shifts is None else shifts[None, None, None]
+    y_here = y_blocks[None, :, :, None]
+    y_centre = (y_here[:, :, :1] + y_here[:, :, -1:]) / 2
+    w = y_here - y_centre
+
+    def from_every_block(x_blocks: Float[Array, "p u"]) -> Float[Array, "p u lines"]:
+        x_here = x_blocks[:, None, :, None]
+        x_centre = (x_here[:, :, :1] + x_here[:, :, -1:]) / 2
+        u = x_here - x_centre
+        offset = x_centre - y_centre - shift
+        w_wider = jnp.abs(w[:, :, :1]) > jnp.abs(u[:, :, :1])
+        on_input = jnp.where(w_wider, -((x_centre - y_here - shift) ** 2) / 2, (offset - w / 2) * w)
+        on_output = jnp.where(w_wider, -(offset + u / 2) * u, -((x_here - y_centre - shift) ** 2) / 2)
+
+        inputs = padded + on_input
+        top = lax.stop_gradient(inputs).max(axis=2, keepdims=True)
+        totals = einsum("pquw,pqwl->pqul", jnp.exp(u * w.swapaxes(2, 3)), jnp.exp(inputs - top))
+        return _log_sum(top + on_output, totals)
+
+    lengths = x_blocks.shape[1], y_blocks.shape[1]
+    width = len(y_blocks) * (max(lengths) * lines + math.prod(lengths))
+    return map_tiles(from_every_block, x_blocks, width).reshape(-1, lines)[: len(x)]

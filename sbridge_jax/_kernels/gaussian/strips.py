@@ -1,0 +1,297 @@
+"""The named operations on a Gaussian kernel that is recomputed in strips of rows.
+
+A strip leaves out the blocks of columns whose terms add up to less than one rounding error of any row's
+sum. On a mesh, the devices take the strips in turn. Another way to stream needs only to offer the public
+methods of `Strips`.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from ..._jax import control, hardware
+from ..._jax.batching import batch_max
+from ..._numerics.arrays import Count, Scalar, Vector, dot
+from ..._numerics.logs import LOG_ZERO, log_mass, scaled_mass, unit_mass
+from ..._numerics.reductions import sums
+from ..dense import Dense
+from ..sweeper import Rows, map_sites
+from .blocks import Envelope, Order, from_blocks, in_blocks
+from .entries import Points, by_differences, by_product, log_gaussian, widened
+
+BLOCK = 128  # columns that are kept or left out together
+_FEWEST_BLOCKS = 8  # in a strip
+_WIDTHS = 9  # the most that a strip chooses among. Each is compiled
+_FIXED_SHARES = 0.125, 0.5, 1.0  # of the blocks, where all strips must take one width
+_MOST_AXES = 8  # past this, boxes overlap too much for any block to be left out
+
+
+class Form(NamedTuple):
+    """Choices that a caller may make for every strip, so that none has to branch."""
+
+    share: float | None = None  # of the blocks, to keep
+    by_product: bool | None = None  # how to compute the entries
+
+
+class _Columns(NamedTuple):
+    points: Array
+    potential: Array
+    mass: Array
+    values: Array
+
+
+class _Strip(NamedTuple):
+    """Some rows, and the columns that matter to them."""
+
+    log_kernel: Float[Array, "rows columns"]
+    rows: Any  # whatever the operation needs to know of them
+    columns: _Columns
+
+    def terms(self) -> tuple[Float[Array, "rows columns"], Vector, Vector]:
+        """Each row's weighted terms with 1 as the largest, their total, and the log of the true sum."""
+        logits = self.log_kernel + (self.columns.potential + log_mass(self.columns.mass))[None]
+        top = logits.max(axis=1)
+        terms = jnp.exp(logits - top[:, None])
+        total = dot(terms, jnp.ones_like(self.columns.mass))
+        return terms, total, top + jnp.log(total)
+
+
+class _ColumnSums(NamedTuple):
+    """The sums exp(log_factor) · values."""
+
+    values: Array
+    log_factor: Scalar
+
+    def rescaled(self, log_factor: Scalar) -> Array:
+        return self.values * jnp.exp(self.log_factor - log_factor)
+
+    def plus(self, other: "_ColumnSums") -> "_ColumnSums":
+        top = jnp.maximum(self.log_factor, other.log_factor)
+        return _ColumnSums(self.rescaled(top) + other.rescaled(top), top)
+
+
+class _Found(NamedTuple):
+    by_row: Any
+    by_column: _ColumnSums | None
+    needed: Count  # the most blocks that a strip needed
+
+
+def _log_apply(strip: _Strip) -> tuple[Vector, None]:
+    return Dense(strip.log_kernel).log_apply(strip.columns.potential, strip.columns.mass), None
+
+
+def _log_sum(strip: _Strip) -> tuple[Vector, None]:
+    return strip.terms()[2], None
+
+
+def _mean(strip: _Strip) -> tuple[Vector, None]:
+    terms, total, _ = strip.terms()
+    return dot(terms, strip.columns.values) / total, None
+
+
+def _sweep(strip: _Strip) -> tuple[Vector, _ColumnSums]:
+    terms, total, log_sums = strip.terms()
+    answer = strip.rows.prox(log_sums)
+    marginal = scaled_mass(strip.rows.mass, answer.log_share)
+    return log_sums, _ColumnSums(dot(marginal / total, terms), answer.log_total)
+
+
+def _round_trip(strip: _Strip) -> tuple[None, _ColumnSums]:
+    terms, total, _ = strip.terms()
+    means = dot(terms, strip.columns.values) / total
+    return None, _ColumnSums(dot(strip.rows * means / total, terms), jnp.zeros_like(total[0]))
+
+
+def _squares(strip: _Strip) -> tuple[None, _ColumnSums]:
+    log_weights = strip.columns.potential + log_mass(strip.columns.mass) / 2
+    f, a = strip.rows
+    # No entry of a plan exceeds both of its masses, but rounding can break that for far padding.
+    exponents = jnp.minimum(strip.log_kernel + (f + log_mass(a) / 2)[:, None] + log_weights[None], 1)
+    return None, _ColumnSums(dot(jnp.ones_like(a), jnp.exp(2 * exponents)), jnp.zeros_like(a[0]))
+
+
+class Strips(NamedTuple):
+    """With P_ij ∝ K_ij b_j exp(g_j) and each row of P summing to 1. Only `log_apply` is differentiable."""
+
+    x: Points
+    y: Points
+    orders: tuple[Order, Order]
+    form: Form
+
+    def log_apply(self, g: Vector, b: Vector) -> Vector:
+        """`LogOperator.log_apply`. It also visits the columns that would matter if they had mass."""
+        return self._visit(_log_apply, None, g, b, empty_cells=True).by_row
+
+    def log_sum(self, g: Vector, b: Vector) -> Vector:
+        """log Σ_j K_ij b_j exp(g_j)."""
+        return self._visit(_log_sum, None, g, b).by_row
+
+    def mean(self, g: Vector, b: Vector, values: Vector) -> Vector:
+        """P @ values."""
+        return self._visit(_mean, None, g, b, values).by_row
+
+    def sweep(self, g: Vector, b: Vector, rows: Rows) -> tuple[Vector, Vector, Scalar]:
+        """`log_sum`, the columns' marginal once the rows have answered it, and the share of blocks it needed."""
+        log_sums, by_column, needed = self._visit(_sweep, rows, g, b)
+        assert by_column is not None
+        # Each strip has answered as if it were alone. Both marginals have one total.
+        row_total, column_total = sums(
+            scaled_mass(rows.mass, rows.prox(log_sums).log_share), by_column.values
+        )
+        return (
+            log_sums,
+            by_column.values * (row_total / unit_mass(column_total)),
+            needed / -(-len(b) // BLOCK),
+        )
+
+    def round_trip(self, g: Vector, b: Vector, weights: Vector, values: Vector) -> Vector:
+        """(weights · (P @ values)) @ P."""
+        return self._column_sums(self._visit(_round_trip, weights, g, b, values))
+
+    def squares(self, f: Vector, g: Vector, a: Vector, b: Vector) -> Vector:
+        """Σ_i a_i b_j (exp(f_i + g_j) K_ij)²."""
+        return self._column_sums(self._visit(_squares, (f, a), g, b))
+
+    @staticmethod
+    def _column_sums(found: _Found) -> Vector:
+        assert found.by_column is not None
+        return found.by_column.values
+
+    def _visit(
+        self,
+        operation: Callable[[_Strip], tuple[Any, Any]],
+        on_rows: Any,
+        g: Vector,
+        b: Vector,
+        values: Vector | None = None,
+        empty_cells: bool = False,
+    ) -> _Found:
+        row_order, column_order = self.orders
+        mesh = hardware.mesh_of(self.x, self.y, g, b)
+        devices = math.prod(mesh[0].shape[name] for name in mesh[1]) if mesh else 1
+        sizes = hardware.sizes()
+        tallest = min(sizes.height, max(1, sizes.strip // len(self.y)), -(-len(self.x) // devices))
+        height = 1 << (tallest.bit_length() - 1)  # a power of two is a node of the tree, and so compact
+        count = -(-len(self.x) // (height * devices)) * devices
+
+        def in_strips(leaf: Array) -> Array:
+            if leaf.ndim == 0:
+                return jnp.broadcast_to(leaf, count)
+            return in_blocks(leaf, row_order, height, count, "constant")
+
+        rows = in_blocks(self.x, row_order, height, count), jax.tree.map(in_strips, on_rows)
+        columns = _Columns(
+            points=in_blocks(self.y, column_order, BLOCK),
+            potential=in_blocks(g, column_order, BLOCK),
+            mass=in_blocks(b, column_order, BLOCK, filler="constant"),
+            values=in_blocks(b if values is None else values, column_order, BLOCK),
+        )
+        run = functools.partial(_over_strips, operation, self.form, empty_cells)
+        by_row, by_column, needed = _over_devices(run, *mesh, rows, columns) if mesh else run(rows, columns)
+        return _Found(
+            map_sites(lambda blocks: from_blocks(blocks, row_order), by_row),
+            map_sites(lambda blocks: from_blocks(blocks, column_order), by_column),
+            needed,
+        )
+
+
+def shares_to_keep(y: Points) -> tuple[float | None, ...]:
+    """The values of `Form.share` that a loop should choose among, the cheapest first."""
+    if not hardware.sizes().waits_for_host:
+        return (None,)
+    return _FIXED_SHARES if _can_skip(-(-len(y) // BLOCK), y.shape[1]) else (1.0,)
+
+
+def _can_skip(blocks: int, dimension: int) -> bool:
+    return dimension <= _MOST_AXES and blocks > _FEWEST_BLOCKS
+
+
+def _widths(count: int) -> list[int]:
+    """About two for each factor of e, so that a strip wastes a third of its work at most."""
+    steps = min(_WIDTHS, 1 + math.ceil(2 * math.log(count / _FEWEST_BLOCKS)))
+    return sorted({int(width) for width in np.geomspace(_FEWEST_BLOCKS, count, steps).round()})
+
+
+def _over_strips(
+    operation: Callable, form: Form, empty_cells: bool, rows: tuple, columns: _Columns
+) -> _Found:
+    count, _, dimension = columns.points.shape
+    can_skip = _can_skip(count, dimension)
+    widths = _widths(count) if can_skip and form.share is None else [math.ceil((form.share or 1) * count)]
+    envelope = Envelope.of(columns.points, columns.potential, columns.mass, (columns.mass > 0) | empty_cells)
+    every_point = columns.points.reshape(-1, dimension)
+    wide = lax.stop_gradient(widened(every_point))
+
+    def at_width(width: int, x: Points, on_rows: Any, ranking: Any, columns: _Columns) -> tuple[Any, Any]:
+        whole = width == count
+        near = _Columns(
+            *((part if whole else part[ranking[:width]]).reshape(-1, *part.shape[2:]) for part in columns)
+        )
+        if form.by_product is None:
+            log_kernel = log_gaussian(x, near.points, wide if whole else None)
+        elif form.by_product:
+            log_kernel = by_product(x, wide if whole else widened(near.points))
+        else:
+            log_kernel = by_differences(x, near.points)
+        by_row, by_column = operation(_Strip(log_kernel, on_rows, near))
+
+        def in_place(values: Vector) -> Array:
+            blocks = values.reshape(width, -1)
+            return blocks if whole else jnp.zeros_like(columns.mass).at[ranking[:width]].set(blocks)
+
+        return by_row, map_sites(in_place, by_column)
+
+    # Without the checkpoints a derivative would keep every strip, at every width.
+    branches = [jax.checkpoint(functools.partial(at_width, width)) for width in widths]
+
+    @jax.checkpoint
+    def one_strip(x: Points, on_rows: Any) -> _Found:
+        ranking, needed = _ranked(envelope, x) if can_skip else (None, jnp.int32(count))
+        narrowest = (needed > jnp.array(widths)).sum()
+        return _Found(*control.switch(narrowest, branches, x, on_rows, ranking, columns), needed)
+
+    def add(total: _ColumnSums | None, strip: tuple) -> tuple[_ColumnSums | None, tuple]:
+        by_row, by_column, needed = one_strip(*strip)
+        return total and total.plus(by_column), (by_row, needed)
+
+    gathers = operation in (_sweep, _round_trip, _squares)
+    nothing = _ColumnSums(jnp.zeros_like(columns.mass), jnp.full_like(columns.mass[0, 0], LOG_ZERO))
+    by_column, (by_row, needed) = control.scan(add, nothing if gathers else None, rows)
+    return _Found(by_row, by_column, needed.max())
+
+
+def _ranked(envelope: Envelope, x: Points) -> tuple[Int[Array, " blocks"], Count]:
+    """The blocks, with those that matter to the rows `x` first, and how many do."""
+    shares = envelope.log_shares(x)
+    # The best block is kept even if rounding has spoilt the bounds, as it can for far padding.
+    kept = batch_max(~(shares < jnp.minimum(math.log(jnp.finfo(x.dtype).eps), shares.max())))
+    before = jnp.cumsum(kept, dtype=jnp.int32)
+    places = jnp.arange(len(kept), dtype=jnp.int32)
+    ranks = jnp.where(kept, before - 1, before[-1] + places - before)
+    return jnp.zeros_like(places).at[ranks].set(places), before[-1]
+
+
+def _over_devices(run: Callable, mesh: Any, axes: tuple[str, ...], rows: tuple, columns: _Columns) -> _Found:
+    """Neighbouring strips cost about the same, so dealing them out in turn balances the work."""
+
+    def on_device(rows: tuple, columns: _Columns) -> _Found:
+        def dealt(strips: Array) -> Array:
+            return strips.reshape(-1, lax.axis_size(axes), *strips.shape[1:])[:, lax.axis_index(axes)]
+
+        by_row, by_column, needed = run(jax.tree.map(dealt, rows), columns)
+        if by_column is not None:
+            top = lax.pmax(by_column.log_factor, axes)
+            by_column = _ColumnSums(lax.psum(by_column.rescaled(top), axes), top)
+        return _Found(lax.all_gather(by_row, axes, axis=1), by_column, lax.pmax(needed, axes))
+
+    whole = jax.P()
+    return jax.shard_map(
+        on_device, mesh=mesh, in_specs=whole, out_specs=whole, axis_names=frozenset(axes), check_vma=False
+    )(rows, columns)

@@ -1,0 +1,1 @@
+"""Kernels between states of which only the position is seen."""

@@ -1,0 +1,1 @@
+"""Array arithmetic that keeps precision, memory and derivatives under control."""

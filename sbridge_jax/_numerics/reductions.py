@@ -1,0 +1,96 @@
+"""Sums that compile to few kernels, lose few digits, and come out the same on every run."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.custom_batching import custom_vmap
+from jaxtyping import Array, Bool, Float, Int
+
+from .._jax import control, hardware
+from .arrays import Flag, Scalar, Vector
+
+_RUN = 32  # XLA's CPU compiler fuses a reduction of up to this many terms with its neighbours
+_LONG = 4096  # and hands one of more than this many to a library. Between the two it makes three kernels
+
+
+def total(values: Float[Array, "n *rest"]) -> Float[Array, "*rest"]:
+    """`values.sum(axis=0)`."""
+    return _in_runs(jnp.sum, 0, values)
+
+
+def largest(values: Float[Array, "n *rest"]) -> Float[Array, "*rest"]:
+    """`values.max(axis=0)`. Not differentiable."""
+    return _in_runs(jnp.max, -np.inf, lax.stop_gradient(values))
+
+
+def _in_runs(reduce: Callable, filler: float | int, values: Array) -> Array:
+    while not hardware.sizes().waits_for_host and _RUN < len(values) and values.size < _LONG:
+        spare = [(0, -len(values) % _RUN)] + [(0, 0)] * (values.ndim - 1)
+        runs = jnp.pad(values, spare, constant_values=filler).reshape(-1, _RUN, *values.shape[1:])
+        # Without the barrier the levels would be merged again.
+        values = lax.optimization_barrier(reduce(runs, axis=1))
+    return reduce(values, axis=0)
+
+
+def sums(*terms: Array | tuple[Array, ...]) -> tuple[Scalar, ...]:
+    """The sum of each vector, or tuple of vectors, by one kernel. For diagnostics and slopes, since it may add
+    a few thousand terms in sequence. Not differentiable."""
+    size = max(map(len, jax.tree.leaves(terms)))
+    dtype = jnp.result_type(*jax.tree.leaves(terms))
+    padded = jax.tree.map(lambda vector: jnp.pad(vector.astype(dtype), (0, size - len(vector))), terms)
+    vectors = tuple(lax.stop_gradient(jax.tree.reduce(jnp.add, term)) for term in padded)
+    return _stacked_sums(vectors) if size > _LONG else _short_sums(vectors)
+
+
+def _stacked_sums(vectors: tuple[Array, ...]) -> tuple[Array, ...]:
+    return tuple(jnp.stack(vectors).sum(axis=-1))
+
+
+@custom_vmap
+def _short_sums(vectors: tuple[Array, ...]) -> tuple[Array, ...]:
+    zeros = tuple(np.zeros((), vector.dtype) for vector in vectors)
+    return lax.reduce(vectors, zeros, functools.partial(jax.tree.map, lax.add), (0,))
+
+
+@_short_sums.def_vmap
+def _batch_of_sums(size: int, batched: list[Any], vectors: tuple[Array, ...]) -> tuple[tuple, tuple]:
+    # A batch has enough terms for the library, which is several times faster.
+    return _stacked_sums(tuple(jnp.broadcast_to(each, (size, each.shape[-1])) for each in vectors)), (
+        True,
+    ) * len(vectors)
+
+
+def any_of(*flags: Bool[Array, "..."]) -> tuple[Flag, ...]:
+    """Whether each array has a flag set, by one kernel."""
+    if len(flags) == 1:
+        return (largest(flags[0].ravel().astype(jnp.float32)) > 0,)
+    size = max(flag.size for flag in flags)
+    padded = tuple(jnp.pad(flag.ravel(), (0, size - flag.size)) for flag in flags)
+    return lax.reduce(padded, (False,) * len(flags), functools.partial(jax.tree.map, lax.bitwise_or), (0,))
+
+
+def bincount(bins: Int[Array, " n"], weights: Float[Array, " n"], length: int) -> Vector:
+    """As `jnp.bincount`, whose order of addition changes from run to run on a GPU. This one's is fixed."""
+    if not hardware.sizes().waits_for_host:
+        return (
+            jnp.zeros(length, weights.dtype)
+            .at[bins]
+            .add(weights, mode="promise_in_bounds", wrap_negative_indices=False)
+        )
+    order = jnp.argsort(bins)
+    bins, places = bins[order], jnp.arange(len(bins))
+
+    def double(level: Array, totals: Vector) -> Vector:
+        earlier = places - (1 << level)
+        same = (earlier >= 0) & (jnp.roll(bins, 1 << level) == bins)
+        return totals + jnp.where(same, jnp.roll(totals, 1 << level), 0)
+
+    # Each entry ends up with the total of its bin so far, so the last of a bin has it all.
+    totals = control.fori_loop(0, len(bins).bit_length(), double, weights[order])
+    last = jnp.append(bins[1:] != bins[:-1], True)
+    return jnp.zeros(length, weights.dtype).at[jnp.where(last, bins, length)].set(totals, mode="drop")

@@ -1,0 +1,1 @@
+"""Processes with continuous paths and no inertia."""

@@ -1,0 +1,53 @@
+"""What the diffusions share."""
+
+import abc
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from ..._inputs.failures import Fault, Status
+from ..._inputs.snapshots import Cloud, Grid, Snapshot
+from ..._inputs.times import Moment
+from ..._numerics.arrays import Scalar
+from ..laws import RESOLVED_SPREAD, Ends, MarkovLaw, SpatialLaw
+
+
+class Diffusion(SpatialLaw, MarkovLaw):
+    """A transition whose paths are continuous, with the noise √ε dW."""
+
+    @abc.abstractmethod
+    def finest_spread(self) -> Scalar:
+        """Of a free step, along an axis."""
+
+    @abc.abstractmethod
+    def log_factor(self, ends: Ends, moment: Moment, points: Cloud, forward: bool) -> Float[Array, " k"]:
+        """The log of the factor that evolves forward from the start, or backward from the end."""
+
+    def log_totals(self, end: Snapshot) -> tuple[Scalar, list[Fault]]:
+        if not isinstance(end, Grid):
+            return self.log_normaliser(), []
+        message = (
+            "kl needs a grid that resolves the noise, but √(epsilon · duration) is under a cell. "
+            "Use a finer grid or a larger epsilon, or use `cost`."
+        )
+        coarse = self.finest_spread() < RESOLVED_SPREAD * jnp.concatenate(end.widths()).max()
+        return self.log_normaliser(), [Fault(coarse, Status.resolution, message)]
+
+    def drift(self, ends: Ends, moment: Moment, points: Cloud, backward: bool) -> Float[Array, "k d"]:
+        def total(coordinates: Float[Array, "k d"]) -> Scalar:
+            moved = eqx.tree_at(lambda cloud: cloud.points, points, coordinates)
+            return self.log_factor(ends, moment, moved, forward=backward).sum()
+
+        return (-self.epsilon if backward else self.epsilon) * jax.grad(total)(points.points)
+
+
+def pinned_step(key: PRNGKeyArray, state: Array, before: Moment, now: Moment) -> Array:
+    """Advance standard Brownian paths that are zero at both ends of a unit of time."""
+    kept = now.remaining / jnp.where(before.remaining > 0, before.remaining, 1)
+    variance = (now.passed - before.passed) * kept
+    spread = jnp.where(variance > 0, jnp.sqrt(jnp.where(variance > 0, variance, 1)), 0)
+    return jnp.where(before.passed > 0, kept, 0) * state + spread * jax.random.normal(
+        key, state.shape, state.dtype
+    )

@@ -1,0 +1,1 @@
+"""Processes with inertia, of which only positions are seen."""

@@ -1,0 +1,252 @@
+"""Inertial particles in one or two dimensions, with a lattice of velocities at each snapshot."""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.core import Tracer
+from jaxtyping import Array, Float
+
+from ..._inputs.conversion import as_parameter
+from ..._inputs.failures import Fault, Status, TooLarge
+from ..._inputs.sites import Lattice
+from ..._inputs.snapshots import Grid, Snapshot
+from ..._jax import control
+from ..._kernels.hidden.base import Indices
+from ..._kernels.hidden.phase import SHEAR, Phase
+from ..._numerics.arrays import Scalar, Vector, dot
+from ..._solver.systems.chain import Chain, Factors
+from ..._solver.systems.marginals import Matched
+from ..._solver.systems.pairwise import Pairwise
+from ..._solver.systems.path import Path
+from ..base import unknown_sizes
+from . import splines
+from .base import Frame, InertialLaw, Model, WithInertia
+from .phase_law import PhaseLaw, Side
+
+# Nodes are this many standard deviations of their integrand apart, for a relative error of 4e-5. A fifth
+# more gives 1e-3.
+_SPACING, _STRETCH = 1.35, 1.2
+_NOISE_REACH = 4.5  # standard deviations
+_TAIL = 1e-4  # the share of a snapshot's mass and variance that the lattices need not reach
+_OBJECTIVES = {"path": Path, "pairwise": Pairwise}
+
+_TOO_NARROW = (
+    "Inertial's resolution is too small for these snapshots at this epsilon: its lattices would be too "
+    "coarse or too narrow. sb.resolution(marginals, reference, times) gives one that is large enough."
+)
+
+
+class Inertial(WithInertia):
+    """Particles with inertia, dX = V dt and dV = √ε dW, of which only positions are seen.
+
+    The bridge infers their velocities, from a flat prior, and interpolates smoothly. As ε → 0 it tends to
+    the measure-valued spline. It takes grids and clouds in 1 or 2 dimensions; see `ThreePoint` for more.
+
+    Args:
+        epsilon: the diffusion of the velocity, in length² per time³.
+        objective: "path" minimises KL(bridge | reference). "pairwise" minimises the sum of each step's KL
+            divergence, as Chen, Conforti, Georgiou and Ripani do. Its velocities are more spread.
+        resolution: the numbers of velocities and of middle nodes on each axis. By default they are chosen
+            from the values, which under `jit`, `vmap` or `grad` are unknown: see `resolution`.
+        max_terms: the most terms that a sweep may add up.
+
+    >>> points = [sb.Cloud([0.0]), sb.Cloud([1.0]), sb.Cloud([0.0])]
+    >>> mean, covariance = sb.solve(points, sb.Inertial(0.1), times=[0, 1, 2]).velocity_moments(0.0)
+    >>> round(float(mean[0]), 3)  # the slope of the natural spline
+    1.5
+    """
+
+    epsilon: Scalar
+    objective: str = eqx.field(static=True)
+    resolution: tuple[int, int] | None = eqx.field(static=True)
+    max_terms: float | int = eqx.field(static=True)
+
+    def __init__(
+        self, epsilon: Any, *, objective: str = "path", resolution: Any = None, max_terms: Any = 5e10
+    ) -> None:
+        if objective not in _OBJECTIVES:
+            raise ValueError(f'objective must be "path" or "pairwise", not {objective!r}.')
+        if resolution is not None:
+            resolution = tuple(
+                map(operator.index, resolution if isinstance(resolution, Sequence) else [resolution] * 2)
+            )
+            if len(resolution) != 2 or min(resolution) < 4:
+                raise ValueError(f"resolution must be two counts of at least 4, not {resolution}.")
+        self.epsilon = as_parameter(epsilon, "epsilon")
+        self.objective, self.resolution, self.max_terms = objective, resolution, max_terms
+
+    def choose_sizes(
+        self, snapshots: Sequence[Snapshot], durations: Vector, spare: Any = None
+    ) -> tuple[int, int]:
+        if (dimension := max(snapshot.dimension for snapshot in snapshots)) > 2:
+            raise ValueError(f"Inertial takes 1 or 2 dimensions, not {dimension}. Use sb.ThreePoint.")
+        resolution = self.resolution
+        if resolution is None:
+            needed = _needed(snapshots, durations, self.epsilon)
+            if isinstance(needed, Tracer):
+                raise unknown_sizes("Inertial")
+            if isinstance(spare, tuple) and (needed <= jnp.array(spare)).all():
+                return spare
+            margin = 1 if spare is None else 3 if dimension == 1 else 1.4
+            velocities, nodes = (4 * math.ceil(min(margin * float(count), 1e12) / 4) for count in needed)
+            resolution = velocities, nodes
+        if (terms := _terms(snapshots, *resolution)) > self.max_terms:
+            raise TooLarge(
+                f"At a resolution of {resolution} a sweep would add up {terms:.2g} terms, more than "
+                f"max_terms = {self.max_terms:.2g}. Use sb.ThreePoint or a larger epsilon, or raise the "
+                "limit."
+            )
+        return resolution
+
+    def model(
+        self, snapshots: Sequence[Snapshot], durations: Vector, sizes: Any
+    ) -> tuple[Model, list[Fault]]:
+        frame = Frame.of(snapshots, durations, self.epsilon)
+        spans = _spans(frame)
+        velocities, middles = (span.lattices(count) for span, count in zip(spans, sizes, strict=True))
+        steps = []
+        for k, duration in enumerate(durations):
+            x_unit, v_unit = (
+                jnp.full_like(frame.means[0], 1 / unit) for unit in _units(self.epsilon, duration)
+            )
+            positions = (sites.scaled(x_unit) for sites in (*frame.sites[k : k + 2], middles[k]))
+            parts: Any = *positions, *(lattice.scaled(v_unit) for lattice in velocities[k : k + 2])
+            steps.append(Phase(*parts, direction=jnp.ones_like(duration)))
+        bending = splines.bending(durations)
+        chain = _OBJECTIVES[self.objective](
+            tuple(steps), tuple(map(Matched, frame.masses)), -_log_mass_at_rest(steps)
+        )
+        narrow = jnp.stack(
+            [span.needed() - 1 > _STRETCH * (count - 1) for span, count in zip(spans, sizes, strict=True)]
+        )
+        model = InertialModel(chain, frame, bending, tuple(velocities), self.objective == "path")
+        return model, [Fault(narrow.any(), Status.resolution, _TOO_NARROW)]
+
+
+def _units(epsilon: Scalar, duration: Scalar) -> tuple[Scalar, Scalar]:
+    return jnp.sqrt(epsilon * duration**3 / 24), jnp.sqrt(epsilon * duration)
+
+
+class _Span(NamedTuple):
+    """What a row of lattices must cover, and how finely."""
+
+    radius: Float[Array, "lattices d"]
+    spacing: Float[Array, " lattices"]
+
+    def needed(self) -> Scalar:
+        return (2 * self.radius / self.spacing[:, None]).max() + 1
+
+    def lattices(self, count: int) -> list[Lattice]:
+        stretch = lax.stop_gradient(2 * self.radius / (self.spacing[:, None] * (count - 1))).clip(1, _STRETCH)
+        nodes = jnp.arange(count, dtype=stretch.dtype) - (count - 1) / 2
+        return [Lattice(tuple(nodes * gap for gap in gaps)) for gaps in stretch * self.spacing[:, None]]
+
+
+def _spans(frame: Frame) -> tuple[_Span, _Span]:
+    """For the velocities and for the middle nodes.
+
+    Given the positions each is Gaussian about a linear function of them, so these bounds hold for any plan.
+    """
+    fixed, durations = lax.stop_gradient(frame), frame.durations
+    radii = jnp.stack(
+        [_radius(sites.points(), mass) for sites, mass in zip(fixed.sites, fixed.masses, strict=True)]
+    )
+    slopes, covariance = splines.slopes(durations), frame.epsilon * splines.slope_covariance(durations)
+    knots = jnp.eye(len(slopes), dtype=slopes.dtype)
+    # A middle node is (x + x′)/2 + h(v - v′)/4, with a variance of εh³/48.
+    lean, own = (knots[:-1] - knots[1:]) * durations[:, None] / 4, frame.epsilon * durations**3 / 48
+    weights = (knots[:-1] + knots[1:]) / 2 + dot(lean, slopes)
+    spread, middle_spread = (
+        jnp.sqrt(jnp.diag(covariance)),
+        jnp.sqrt(own + (dot(lean, covariance) * lean).sum(axis=1)),
+    )
+    return (
+        _Span(dot(jnp.abs(slopes), radii) + _NOISE_REACH * spread[:, None], _SPACING * spread),
+        _Span(dot(jnp.abs(weights), radii) + _NOISE_REACH * middle_spread[:, None], _SPACING * jnp.sqrt(own)),
+    )
+
+
+def _radius(points: Float[Array, "n d"], mass: Vector) -> Float[Array, " d"]:
+    order = jnp.argsort(-jnp.abs(points), axis=0)
+    distances = jnp.take_along_axis(jnp.where(mass[:, None] > 0, jnp.abs(points), 0), order, axis=0)
+    outside, moment = (jnp.cumsum(part, axis=0) for part in (mass[order], mass[order] * distances**2))
+    return jnp.where((outside > _TAIL) | (moment > 10 * _TAIL * moment[-1:]), distances, 0).max(axis=0)
+
+
+@jax.jit
+def _needed(snapshots: Sequence[Snapshot], durations: Vector, epsilon: Scalar) -> Float[Array, " 2"]:
+    return jnp.stack([span.needed() for span in _spans(Frame.of(snapshots, durations, epsilon))])
+
+
+def _terms(snapshots: Sequence[Snapshot], velocities: int, nodes: int) -> float:
+    total = 0.0
+    for snapshot in snapshots:
+        d, size = snapshot.dimension, snapshot.mass.size
+        to_middle = (
+            (size + nodes * max(snapshot.mass.shape)) * nodes
+            if isinstance(snapshot, Grid) and d > 1
+            else size * nodes**d
+        )
+        total += float(velocities) ** d * (4 * to_middle + 2 * d * velocities * nodes**d)
+    return total
+
+
+def _log_mass_at_rest(steps: Sequence[Phase]) -> Scalar:
+    """The kernel's value on a path that stays at zero. Dividing by it leaves exp(-action / ε)."""
+    total = jnp.zeros_like(steps[0].direction)
+    for k in range(len(steps[0].middle.axes)):
+        parts = (
+            jnp.stack([step.leaving.axes[k] for step in steps]),
+            jnp.stack([step.middle.axes[k] for step in steps]),
+            jnp.stack([step.arriving.axes[k] for step in steps]),
+        )
+
+        def carry(law: Vector, axes: tuple[Vector, Vector, Vector]) -> tuple[Vector, Scalar]:
+            v, z, w = (axis[:, None] for axis in axes)
+            middle = dot(
+                jnp.exp(-((w - v.T) ** 2) / 2), law[:, None] * jnp.exp(-((z.T - SHEAR * v) ** 2) / 2)
+            )
+            law = (middle * jnp.exp(-((z.T + SHEAR * w) ** 2) / 2)).sum(axis=1)
+            return law / law.sum(), jnp.log(law.sum())
+
+        total += control.scan(carry, jnp.ones_like(parts[0][0]), parts)[1].sum()
+    return total
+
+
+class InertialModel(Model):
+    chain: Chain
+    frame: Frame
+    bending: Array
+    velocities: tuple[Lattice, ...]
+    exact: bool = eqx.field(static=True)
+
+    def laws(self, factors: tuple[Factors, ...]) -> list[InertialLaw]:
+        frame, steps = self.frame, self.chain.steps
+
+        def side(k: int, own: Array, other: Array) -> Side:
+            return Side(frame.sites[k], self.velocities[k], frame.masses[k], own, other)
+
+        return [
+            PhaseLaw(
+                frame.courses[k],
+                step,
+                side(k, interval.start, interval.behind),
+                side(k + 1, interval.end, interval.ahead),
+                frame.epsilon,
+            )
+            for k, (step, interval) in enumerate(zip(steps, factors, strict=True))
+            if isinstance(step, Phase)
+        ]
+
+    def knot_velocities(self, hidden: Sequence[Indices]) -> Float[Array, "num knots d"] | None:
+        if self.exact:
+            return None
+        return jnp.stack(
+            [lattice.points()[at] for lattice, at in zip(self.velocities, hidden, strict=True)], axis=1
+        )

@@ -1,0 +1,67 @@
+"""Positions and velocities at one time, as a mixture of Gaussians with independent axes."""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.scipy.special import ndtr
+from jaxtyping import Array, Float
+
+from ..._inputs.sites import Lattice, cell_edges
+from ..._kernels.dense import Dense
+from ..._numerics.arrays import einsum
+from ..._numerics.logs import headroom, log_mass, reach
+from ..._numerics.tiles import map_tiles, sum_tiles
+
+PerAxis = Float[Array, "components d"]
+
+
+class Mixture(NamedTuple):
+    mass: Float[Array, " components"]  # may be zero, and have a derivative
+    log_share: Float[Array, " components"]  # a component's weight is mass · exp(log_share)
+    position: PerAxis
+    variance: PerAxis
+    velocity: PerAxis
+    covariance: PerAxis  # of position and velocity
+
+    def _log_terms(self, point: Float[Array, " d"]) -> Float[Array, " components"]:
+        squares = (point[None] - self.position) ** 2 / self.variance
+        return self.log_share - (squares + jnp.log(2 * math.pi * self.variance)).sum(axis=1) / 2
+
+    def log_density(self, points: Float[Array, "k d"]) -> Float[Array, " k"]:
+        def at(tile: Array) -> Array:
+            return Dense(jax.vmap(self._log_terms)(tile)).log_apply(jnp.zeros_like(self.mass), self.mass)
+
+        return map_tiles(at, points, self.position.size)
+
+    def mean_velocity(self, points: Float[Array, "k d"]) -> Float[Array, "k d"]:
+        def at(point: Array) -> Array:
+            shares = jax.nn.softmax(self._log_terms(point) + log_mass(self.mass))
+            return einsum(
+                "c,cd->d",
+                shares,
+                self.velocity + self.covariance / self.variance * (point[None] - self.position),
+            )
+
+        return map_tiles(jax.vmap(at), points, self.position.size)
+
+    def cell_masses(self, cells: Lattice) -> Float[Array, "..."]:
+        # A lone cell takes its whole axis.
+        edges = [cell_edges(axis, reach(axis.dtype) ** 2) for axis in cells.axes]
+        axes, lengths = "abcdefghijklmno"[: len(edges)], sorted(map(len, edges))
+        cap = jnp.where(self.mass > 0, 1 - log_mass(self.mass), headroom(self.mass.dtype) / 2)
+        weights = self.mass * jnp.exp(jnp.minimum(self.log_share, jnp.minimum(cap, 2 * headroom(cap.dtype))))
+
+        def add(tile: tuple[Array, Array, Array]) -> Array:
+            weight, position, precision = tile
+            shares = [
+                jnp.diff(ndtr((edge[None] - position[:, k, None]) * precision[:, k, None]), axis=1)
+                * jnp.sign(edge[1] - edge[0])
+                for k, edge in enumerate(edges)
+            ]
+            return einsum(f"p,{','.join('p' + axis for axis in axes)}->{axes}", weight, *shares)
+
+        return sum_tiles(
+            add, (weights, self.position, self.variance**-0.5), sum(lengths) + math.prod(lengths[:-1])
+        )

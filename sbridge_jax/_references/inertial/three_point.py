@@ -1,0 +1,189 @@
+"""An inertial chain on clouds in any dimension, whose state is a pair of successive points."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from ..._inputs.conversion import as_parameter
+from ..._inputs.failures import Fault, TooLarge
+from ..._inputs.snapshots import Snapshot
+from ..._inputs.times import Moment
+from ..._jax.alike import Tree
+from ..._kernels.dense import Dense
+from ..._kernels.gaussian.entries import log_gaussian
+from ..._kernels.hidden.triple import Features, Triple
+from ..._numerics.arrays import Scalar, Vector, dot, einsum
+from ..._numerics.logs import log_mass
+from ..._solver.systems.chain import Factors
+from ..._solver.systems.marginals import Matched
+from ..._solver.systems.path import Path
+from . import splines
+from .base import Course, Frame, InertialLaw, Model, WithInertia
+from .mixture import Mixture
+
+
+class ThreePoint(WithInertia):
+    """Inertial particles in any dimension, with no lattice of velocities.
+
+    The change of slope at an inner snapshot has variance ε(h₋ + h₊)/3 on each axis, and successive changes
+    are taken to be independent. For three snapshots that is exactly `Inertial`. Beyond that it drops a
+    correlation between successive changes, of 1/4 when the steps are even, and `cost` has the action of this
+    chain. Between snapshots a path is the natural spline through its points, plus that spline's noise.
+
+    Args:
+        epsilon: the diffusion of the velocity, in length² per time³.
+        max_terms: the most triples of points that a sweep may visit. It holds only pairs.
+
+    >>> clouds = [sb.Cloud([-1.0, 1.0]), sb.Cloud([0.0]), sb.Cloud([-1.0, 1.0])]
+    >>> paths = sb.solve(clouds, sb.ThreePoint(0.1)).sample(jax.random.key(0), 10)
+    >>> bool((paths[:, 0] == -paths[:, 2]).all())  # they keep going
+    True
+    """
+
+    epsilon: Scalar
+    max_terms: float | int = eqx.field(static=True)
+
+    def __init__(self, epsilon: Any, *, max_terms: Any = 5e10) -> None:
+        self.epsilon, self.max_terms = as_parameter(epsilon, "epsilon"), max_terms
+
+    def choose_sizes(self, snapshots: Sequence[Snapshot], durations: Vector, spare: Any = None) -> None:
+        counts = [1, *(snapshot.mass.size for snapshot in snapshots)]
+        terms = sum(2 * i * j * k for i, j, k in zip(counts, counts[1:], counts[2:], strict=False))
+        if terms > self.max_terms:
+            raise TooLarge(
+                f"A sweep would visit {terms:.2g} triples of points, more than max_terms = "
+                f"{self.max_terms:.2g}. Subsample, use sb.Inertial in 1 or 2 dimensions, or raise the limit."
+            )
+
+    def model(
+        self, snapshots: Sequence[Snapshot], durations: Vector, sizes: Any
+    ) -> tuple[Model, list[Fault]]:
+        frame = Frame.of(snapshots, durations, self.epsilon)
+        points = [sites.points() for sites in frame.sites]
+        n, m = len(points[0]), len(points[1])
+        steps = [Triple(*(jnp.zeros(shape, durations.dtype) for shape in [(n, 1), (m, n), (m, 1)]))]
+        spreads = jnp.sqrt((durations[:-1] + durations[1:]) / 3)
+        for k, spread in enumerate(spreads):
+            # In distances between pairs, which for a likely path are small however wide the clouds are.
+            before, here, after = (
+                x / (spread * jnp.sqrt(self.epsilon) * durations[k]) for x in points[k : k + 3]
+            )
+            ratio = durations[k] / durations[k + 1]
+            behind, ahead = (
+                (1 + ratio) * log_gaussian(here, before),
+                ratio * (1 + ratio) * log_gaussian(after, here),
+            )
+            steps.append(Triple(behind, ahead, -ratio * log_gaussian(after, before)))
+        rates = jnp.diff(jnp.eye(len(points), dtype=durations.dtype), axis=0) / durations[:, None]
+        bending = jnp.diff(rates, axis=0) / spreads[:, None]
+        chain = Path(tuple(steps), tuple(map(Matched, frame.masses)), jnp.zeros_like(self.epsilon))
+        return ThreePointModel(chain, frame, bending), []
+
+
+class ThreePointModel(Model):
+    chain: Path
+    frame: Frame
+    bending: Array
+
+    def laws(self, factors: tuple[Factors, ...]) -> list[InertialLaw]:
+        return [ThreePointLaw(course, self, factors, k) for k, course in enumerate(self.frame.courses)]
+
+
+class ThreePointLaw(InertialLaw):
+    course: Course
+    model: ThreePointModel
+    factors: tuple[Factors, ...]
+    index: int = eqx.field(static=True)
+
+    @property
+    def kernel(self) -> Dense:
+        return Dense(self._log_pairs(self.index).T)
+
+    def _log_pairs(self, interval: int) -> Float[Array, "end start"]:
+        return self.factors[interval].ahead + self.factors[interval].end
+
+    def _spline(self, moment: Moment) -> tuple[Float[Array, "2 knots"], Float[Array, "2 2"]]:
+        """The weights of every snapshot's point in the position and velocity, and the noise about them."""
+        durations, k = self.model.frame.durations, self.index
+        basis = splines.hermite(moment.passed, durations[k])
+        weights = (
+            dot(basis[:, 1::2], splines.slopes(durations)[k : k + 2]).at[:, k : k + 2].add(basis[:, ::2])
+        )
+        loose = dot(
+            basis[:, 1::2], dot(splines.slope_covariance(durations)[k : k + 2, k : k + 2], basis[:, 1::2].T)
+        )
+        return weights, self.model.frame.epsilon * (splines.pinned_noise(moment.passed, durations[k]) + loose)
+
+    def _behind(self, interval: int, features: Features) -> Features:
+        step: Any = self.model.chain.steps[interval]
+        return step.mean_behind(
+            self.factors[interval].start, self.model.chain.hidden_weights()[interval], features
+        )
+
+    def _ahead(self, interval: int, features: Features) -> Features:
+        step: Any = self.model.chain.steps[interval]
+        return step.mean_ahead(self.factors[interval].end, self.model.frame.masses[interval + 1], features)
+
+    def read(self, moment: Moment, readout: Callable[[Mixture], Tree]) -> Tree:
+        """One Gaussian for each pair of ends, with the exact mean and variance of the rest of the spline."""
+        (weights, noise), frame, k = self._spline(moment), self.model.frame, self.index
+        points = [sites.points() for sites in frame.sites]
+
+        def shifted(moments: Features, knot: int, axis: int) -> Features:
+            """The means of x, v, x² and x v, after a knot's share is added to x and v."""
+            dx, dv = (jnp.expand_dims(weight * points[knot], 1 - axis) for weight in weights[:, knot])
+            x, v, square, product = jnp.split(moments, 4, axis=2)
+            return jnp.concatenate(
+                [x + dx, v + dv, square + dx * (2 * x + dx), product + x * dv + dx * (v + dv)], axis=2
+            )
+
+        def nothing(knot: int) -> Features:
+            return jnp.zeros((len(points[knot]), len(points[knot - 1]), 4 * points[0].shape[1]), noise.dtype)
+
+        past, future = nothing(1), nothing(len(points) - 1)
+        for interval in range(1, k + 1):
+            past = self._behind(interval, shifted(past, interval - 1, 1))
+        for interval in range(len(points) - 2, k, -1):
+            future = self._ahead(interval, shifted(future, interval + 1, 0))
+        # Given the pair, its past and its future are independent.
+        (x, v, square, product), (y, w, other_square, other_product) = (
+            jnp.split(m, 4, axis=2) for m in (past, future)
+        )
+        variance = (square - x**2).clip(0) + (other_square - y**2).clip(0) + noise[0, 0]
+        covariance = product - x * v + other_product - y * w + noise[0, 1]
+        position, velocity = (
+            mean + own[k] * points[k][None] + own[k + 1] * points[k + 1][:, None]
+            for mean, own in zip((x + y, v + w), weights, strict=True)
+        )
+        least = 1e-12 * frame.epsilon * frame.durations[k] ** 3
+        parts = (
+            part.reshape(-1, part.shape[2]) for part in (position, variance + least, velocity, covariance)
+        )
+        return readout(
+            Mixture(
+                jnp.outer(frame.masses[k + 1], frame.masses[k]).ravel(), self._log_pairs(k).ravel(), *parts
+            )
+        )
+
+    def velocity_sums(self, moment: Moment) -> tuple[Float[Array, " d"], Float[Array, "d d"]]:
+        (weights, noise), frame = self._spline(moment), self.model.frame
+        shares = [weight * sites.points() for weight, sites in zip(weights[1], frame.sites, strict=True)]
+        half = sum(
+            (dot(x.T * mass[None], x) / 2 for x, mass in zip(shares, frame.masses, strict=True)),
+            noise[1, 1] / 2 * jnp.eye(shares[0].shape[1], dtype=noise.dtype),
+        )
+        earlier = jnp.zeros((len(shares[1]), *shares[0].shape), noise.dtype)
+        for interval in range(len(shares) - 1):
+            earlier = (self._behind(interval, earlier) if interval else earlier) + shares[interval][None]
+            given_end = jax.nn.softmax(
+                self._log_pairs(interval) + log_mass(frame.masses[interval])[None], axis=1
+            )
+            half += dot(
+                shares[interval + 1].T * frame.masses[interval + 1][None],
+                einsum("ji,jid->jd", given_end, earlier),
+            )
+        return jnp.stack(list(map(dot, frame.masses, shares))).sum(axis=0), half + half.T

@@ -1,0 +1,148 @@
+"""What joins two successive snapshots: a plan for the two ends, and the law of a path between them."""
+
+import abc
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from .._inputs.failures import Fault, Status
+from .._inputs.snapshots import Cloud, Grid, Snapshot
+from .._inputs.times import Moment
+from .._kernels.base import Kernel
+from .._numerics.arrays import Scalar, Vector
+from .._numerics.logs import log_mass
+
+NO_TIMES = "This reference has no times between snapshots, only plans. sb.Brownian has them."
+NO_GRID = "The snapshots share no grid, so between them marginal needs one: marginal(t, grid=sb.Grid(...))."
+
+# A Gaussian of this deviation, in cells, sums over a grid to its integral within 1e-4.
+RESOLVED_SPREAD = 0.7
+
+
+class Ends(NamedTuple):
+    """The plan a_i b_j exp(f_i + g_j) K_ij between the two ends of an interval."""
+
+    f: Vector
+    g: Vector
+    a: Vector
+    b: Vector
+
+
+class Interval(NamedTuple):
+    """The solved bridge between two successive snapshots."""
+
+    law: Any  # a `Transition`, a `PathLaw` or both. Each has a `kernel`
+    ends: Ends
+
+
+class PathLaw(eqx.Module):
+    """Where a path is between its ends."""
+
+    @abc.abstractmethod
+    def view(self, snapshot: Snapshot) -> Snapshot:
+        """The snapshot as the process sees it. To one that jumps, sites are states with no positions."""
+
+    @abc.abstractmethod
+    def in_space(self) -> "SpatialLaw":
+        """This law, or an error that says why it has no densities or drifts."""
+
+    @abc.abstractmethod
+    def occupation(
+        self, ends: Ends, moment: Moment, snapshots: Sequence[Snapshot]
+    ) -> tuple[Array, list[Fault]]:
+        """The probability of each of the snapshots' own sites. They all have one shape."""
+
+    @abc.abstractmethod
+    def doubts(self, ends: Ends) -> list[Fault]:
+        """What may be wrong with a solved plan, where the kernel is exact only for likely moves."""
+
+
+def path_law(law: Any) -> PathLaw:
+    if not isinstance(law, PathLaw):
+        raise ValueError(NO_TIMES)
+    return law
+
+
+class SpatialLaw(PathLaw):
+    """A path that moves continuously through space."""
+
+    @abc.abstractmethod
+    def log_density(self, ends: Ends, moment: Moment, points: Cloud) -> Float[Array, " k"]: ...
+
+    @abc.abstractmethod
+    def drift(self, ends: Ends, moment: Moment, points: Cloud, backward: bool) -> Float[Array, "k d"]: ...
+
+    @abc.abstractmethod
+    def marginal(self, ends: Ends, moment: Moment, grid: Grid) -> tuple[Float[Array, "..."], list[Fault]]: ...
+
+    def view(self, snapshot: Snapshot) -> Snapshot:
+        return snapshot
+
+    def in_space(self) -> "SpatialLaw":
+        return self
+
+    def occupation(
+        self, ends: Ends, moment: Moment, snapshots: Sequence[Snapshot]
+    ) -> tuple[Array, list[Fault]]:
+        grids = [snapshot for snapshot in snapshots if isinstance(snapshot, Grid)]
+        if len(grids) < len(snapshots):
+            return jnp.zeros_like(snapshots[0].mass), [Fault(jnp.array(True), Status.invalid_times, NO_GRID)]
+        masses, faults = self.marginal(ends, moment, grids[0])
+        shared = jnp.stack([grids[0].matches(other) for other in grids[1:]]).all()
+        return masses, [*faults, Fault(~shared, Status.invalid_points, NO_GRID)]
+
+
+class Transition(eqx.Module):
+    """A Markov process from one snapshot to the next.
+
+    The action of a move is `offsets[0][i] + offsets[1][j] - epsilon * log kernel[i, j]`. The offsets
+    change no plan, so they take all that they can, and the potentials stay small.
+    """
+
+    kernel: eqx.AbstractVar[Kernel]
+    offsets: eqx.AbstractVar[tuple[Vector, Vector]]
+    epsilon: eqx.AbstractVar[Scalar]
+    temperature: eqx.AbstractVar[Scalar]  # what the log kernel is inversely proportional to
+
+    @abc.abstractmethod
+    def log_normaliser(self) -> Scalar:
+        """What to subtract from -action / epsilon to get the log kernel of the Schrödinger system."""
+
+    @abc.abstractmethod
+    def log_totals(self, end: Snapshot) -> tuple[Vector | Scalar, list[Fault]]:
+        """For each start, the log of the integral of exp(-action / epsilon) over the end."""
+
+    @abc.abstractmethod
+    def view(self, snapshot: Snapshot) -> Snapshot:
+        """As `PathLaw.view`. The kernel is a density under its volumes."""
+
+    @abc.abstractmethod
+    def doubts(self, ends: Ends) -> list[Fault]:
+        """As `PathLaw.doubts`."""
+
+    def route(self, key: PRNGKeyArray, ends: Ends, rows: Int[Array, " num"]) -> tuple[Array, Any]:
+        """Draw where paths from `rows` arrive, and whatever else `MarkovLaw.advance` needs to know of them."""
+        return self.kernel.draw(key, rows, ends.g + log_mass(ends.b)), None
+
+
+class Trip(NamedTuple):
+    """The ends of sampled paths over one interval."""
+
+    rows: Int[Array, " num"]
+    columns: Int[Array, " num"]
+    start: Array  # points, or again the indices if the process lives on states
+    end: Array
+    route: Any  # see `Transition.route`
+
+
+class MarkovLaw(PathLaw, Transition):
+    """A transition whose paths can be drawn one time after another."""
+
+    @abc.abstractmethod
+    def advance(
+        self, key: PRNGKeyArray, trip: Trip, state: Array, before: Moment, now: Moment
+    ) -> tuple[Array, Array]:
+        """The paths' new state, shaped like `trip.start`, and where they are. An interval starts afresh."""

@@ -1,0 +1,52 @@
+"""References whose whole state is observed."""
+
+import abc
+import functools
+
+import equinox as eqx
+import jax.numpy as jnp
+
+from .._inputs.failures import Fault, Status
+from .._numerics.arrays import Scalar
+from .._numerics.reductions import total
+from .._solver.options import INFEASIBLE
+from .._solver.systems.base import Potentials
+from .._solver.systems.marginals import Matched, by_series_if_flat
+from .._solver.systems.pair import Pair
+from .base import Posed, Reference, Segment, Solved
+from .laws import Ends, Interval, Transition
+from .unbalanced.soft import pose_soft
+
+
+class Markov(Reference):
+    """Each pair of snapshots is a problem of its own, unless a soft one ties them together."""
+
+    symmetric: eqx.AbstractClassVar[bool]  # a move is certain to be as likely as its reverse
+
+    @abc.abstractmethod
+    def connect(self, pair: Segment, closed: bool) -> tuple[Transition, list[Fault]]:
+        """If all mass is matched the pair is `closed`, and any amount may move into the offsets."""
+
+    def segments(self, whole: Segment) -> list[Segment]:
+        return [whole] if whole.penalties else whole.pairs()
+
+    def pose(self, segment: Segment) -> Posed:
+        if segment.penalties:
+            return pose_soft(functools.partial(self.connect, closed=False), segment)
+        transition, faults = self.connect(segment, closed=True)
+        kernel = transition.kernel
+        a, b = (snapshot.probabilities() for snapshot in segment.snapshots)
+        system = Pair(kernel, (Matched(a), Matched(b)), kernel.summary(a, b))
+
+        def read(potentials: Potentials, optimum: Scalar) -> Solved:
+            offset = total(a * transition.offsets[0]) + total(b * transition.offsets[1])
+            cost = offset + transition.epsilon * by_series_if_flat(optimum, system.summary, system.marginals)
+            return Solved(
+                (Interval(transition, Ends(*potentials, a, b)),), cost, unbalanced=None, hidden=None
+            )
+
+        unreached = ~jnp.concatenate([kernel.reaches(b), kernel.transpose().reaches(a)])
+        stranded = (unreached & (jnp.concatenate([a, b]) > 0)).any()
+        return Posed(
+            system, transition.temperature, [*faults, Fault(stranded, Status.infeasible, INFEASIBLE)], read
+        )

@@ -1,0 +1,1 @@
+"""Populations whose totals matter: soft snapshots, and births and deaths."""

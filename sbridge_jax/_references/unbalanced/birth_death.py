@@ -1,0 +1,191 @@
+"""An open population: one whose members are born and die as they move."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from ..._inputs.conversion import as_float, as_parameter, repair
+from ..._inputs.failures import Fault, Status
+from ..._inputs.snapshots import Cloud, Snapshot
+from ..._kernels.base import Summary
+from ..._numerics.arrays import Scalar, Vector, dot
+from ..._numerics.compensated import Compensated
+from ..._numerics.logs import log_mass, tilted
+from ..._solver.options import INFEASIBLE
+from ..._solver.systems.base import Potentials
+from ..._solver.systems.marginals import Leak
+from ..._solver.systems.pair import Pair
+from ..base import Posed, Reference, Segment, Solved, Unbalanced, moments
+from ..laws import Ends, Interval, Transition
+from ..markov import Markov
+
+_RATES = "The problem is infeasible: the total falls without deaths, or rises without births."
+_STEADY = 1e-6  # a total that changes by less than this has only been rounded
+_FEWEST_SURVIVORS = 1e-15  # its square, in a derivative, must not underflow
+_DEAREST = 1e15  # stands for the cost of a leak at a rate of zero. Its square must not overflow
+_ROUNDINGS = 8  # of a move's cost, on its way into the kernel
+
+
+class BirthDeath(Reference):
+    """A population that moves under `motion`, while its members die and others appear. Totals matter.
+
+    Over a time h a member survives with probability exp(-deaths · h), and the population is expected to grow
+    by the factor exp((births - deaths) · h). Leaving and entering the picture count as deaths and births.
+    A fit varies both rates by default, beside the parameters of `motion`.
+
+    Args:
+        motion: any reference but an inertial one.
+        births, deaths: rates per member and per time.
+        birthplaces: where the newborn are found, for each site of the later snapshot or as one number:
+            weights for cells and states, and a probability density for a `Cloud`. By default they are spread
+            evenly over the grid, the states, or the box that holds both clouds.
+
+    >>> before, after = sb.Cloud([0.0, 5.0, 9.0]), sb.Cloud([0.1, 9.1])
+    >>> bridge = sb.solve([before, after], sb.BirthDeath(sb.Brownian(0.1), births=0.01, deaths=0.1))
+    >>> np.asarray(bridge.deaths(), float).round(1).tolist()
+    [0.0, 1.0, 0.0]
+    """
+
+    motion: Markov
+    births: Scalar
+    deaths: Scalar
+    birthplaces: Float[Array, "..."] | None
+
+    def __init__(self, motion: Any, births: Any, deaths: Any, *, birthplaces: Any = None) -> None:
+        if not isinstance(motion, Markov):
+            raise TypeError(f"motion must be a process such as sb.Brownian, not {type(motion).__name__}.")
+        self.motion = motion
+        self.births, self.deaths = as_parameter(births, "births"), as_parameter(deaths, "deaths")
+        if birthplaces is not None:
+            number = type(birthplaces) in (int, float)
+            birthplaces = (as_parameter if number else as_float)(birthplaces, "birthplaces")
+        self.birthplaces = None if birthplaces is None else jnp.asarray(birthplaces)
+
+    def learned(self) -> Any:
+        return self.motion.learned(), self.births, self.deaths
+
+    def positive(self) -> tuple[Any, ...]:
+        return self.motion.positive(), self.births, self.deaths, self.birthplaces
+
+    @property
+    def has_sizes(self) -> bool:
+        return self.motion.has_sizes
+
+    def choose_sizes(self, snapshots: Sequence[Snapshot], durations: Vector, spare: Any = None) -> Any:
+        return self.motion.choose_sizes(snapshots, durations, spare)
+
+    def checked(self) -> tuple["BirthDeath", list[Fault]]:
+        motion, faults = self.motion.checked()
+        checked = eqx.tree_at(lambda reference: reference.motion, self, motion)
+        for name in "births", "deaths", "birthplaces":
+            if (value := getattr(self, name)) is not None:
+                valid = ((value >= 0) & (value < jnp.inf)).all()
+                repaired = repair(value, valid, jnp.ones_like(value))
+                checked = eqx.tree_at(
+                    lambda reference, name=name: getattr(reference, name), checked, repaired
+                )
+                faults.append(
+                    Fault(~valid, Status.invalid_reference, f"{name} must be finite and not negative.")
+                )
+        return checked, faults
+
+    def segments(self, whole: Segment) -> list[Segment]:
+        if whole.penalties:
+            raise ValueError("BirthDeath already lets mass come and go, so its snapshots cannot be Soft.")
+        return whole.pairs()
+
+    def pose(self, segment: Segment) -> Posed:
+        """A pair that leaks, with masses in units of its first snapshot's total."""
+        start, end = segment.snapshots
+        transition, faults = self.motion.connect(segment, closed=False)
+        kernel, epsilon = transition.kernel, transition.epsilon
+        size = start.mass.sum()
+        growth = end.mass.sum() / size
+        a, b = start.probabilities(), end.probabilities() * growth
+        dying, breeding = self.deaths * segment.durations[0], self.births * segment.durations[0]
+
+        log_totals = transition.log_totals(end)[0]
+        log_birthplaces, no_volume = self._log_birthplaces(transition, start, end)
+        rows = transition.offsets[0] / epsilon + log_totals + dying
+        columns = transition.offsets[1] / epsilon
+        deaths = Leak(a, -jnp.expm1(-dying), rows, kernel.reaches(b).astype(a.dtype))
+        arrivals = columns + log_birthplaces + breeding - dying
+        births = Leak(b, -jnp.expm1(-breeding), arrivals, kernel.transpose().reaches(a).astype(a.dtype))
+
+        def read(potentials: Potentials, optimum: Scalar) -> Solved:
+            f, g = potentials
+            divergence = optimum + dot(a, rows) + dot(b, columns) + jnp.exp(-dying) * jnp.expm1(breeding)
+            onward, back = kernel.log_apply(g, b), kernel.transpose().log_apply(f, a)
+            left, right = deaths.reached * tilted(a, f + onward), births.reached * tilted(b, g + back)
+            survivors = left.sum().clip(_FEWEST_SURVIVORS)
+            ends = Ends(-onward, jnp.log(survivors) - back, left / survivors, right / survivors)
+            unbalanced = Unbalanced(
+                totals=(size * survivors,),
+                deaths=((size * a * deaths.target(f).leaked).reshape(start.mass.shape),),
+                births=((size * b * births.target(g).leaked).reshape(end.mass.shape),),
+                divergences=(size * divergence,),
+            )
+            cost = size * epsilon * (divergence - (a * log_totals).sum())
+            return Solved((Interval(transition, ends),), cost, unbalanced, hidden=None)
+
+        impossible = (dying == 0) & (growth < 1 - _STEADY) | (breeding == 0) & (growth > 1 + _STEADY)
+        stranded = [
+            (leak.rate == 0) & ((leak.reached == 0) & (leak.mass > 0)).any() for leak in (deaths, births)
+        ]
+        faults += [
+            no_volume,
+            Fault(impossible, Status.infeasible, _RATES),
+            Fault(stranded[0] | stranded[1], Status.infeasible, INFEASIBLE),
+        ]
+        summary = _with_leaks(kernel.summary(a, b / b.sum()), (deaths, births))
+        return Posed(Pair(kernel, (deaths, births), summary), transition.temperature, faults, read)
+
+    def _log_birthplaces(
+        self, transition: Transition, start: Snapshot, end: Snapshot
+    ) -> tuple[Vector, Fault]:
+        """Their density, in the same units as the motion's."""
+        given = self.birthplaces
+        if given is not None and given.shape not in [(), end.mass.shape]:
+            raise ValueError(
+                f"birthplaces has shape {given.shape}, but a snapshot's mass has {end.mass.shape}."
+            )
+        weights = None if given is None else jnp.broadcast_to(given, end.mass.shape).ravel()
+        if not isinstance(seen := transition.view(end), Cloud):
+            log_volumes = seen.log_volumes()
+            weights = jnp.exp(log_volumes - log_volumes.max()) if weights is None else weights
+            logs = log_mass(weights / weights.sum()) - log_volumes
+            spread = jnp.isfinite(log_volumes).all() & (weights.sum() > 0)
+        elif weights is None:
+            extents = _extents(start, end)
+            logs, spread = jnp.full_like(end.mass, -log_mass(extents).sum()), (extents > 0).all()
+        else:
+            logs, spread = log_mass(weights), jnp.array(True)
+        message = (
+            "The newborn have no volume to appear in. Give BirthDeath `birthplaces`, or wider snapshots."
+        )
+        return jnp.where(spread, logs, 0), Fault(~spread, Status.invalid_reference, message)
+
+
+def _with_leaks(summary: Summary, leaks: Sequence[Leak]) -> Summary:
+    """No move is made that costs more than leaking, so that bounds how hard the problem is."""
+    dearest = sum(
+        dot(leak.mass, jnp.abs(leak.log_weight + log_mass(leak.rate)).clip(max=_DEAREST)) / leak.mass.sum()
+        for leak in leaks
+    )
+    return summary._replace(
+        variance=jnp.minimum(summary.variance, dearest**2),
+        forbids=jnp.array(False),
+        rounding=jnp.minimum(summary.rounding, _ROUNDINGS * dearest),
+    )
+
+
+def _extents(start: Snapshot, end: Snapshot) -> Float[Array, " d"]:
+    origin: Compensated = moments(end, end.probabilities())[0]
+    points = jnp.concatenate([each.sites(origin).points() for each in (start, end)])
+    occupied = jnp.concatenate([each.mass.ravel() > 0 for each in (start, end)])[:, None]
+    return jnp.where(occupied, points, -jnp.inf).max(axis=0) - jnp.where(occupied, points, jnp.inf).min(
+        axis=0
+    )

@@ -1,0 +1,140 @@
+"""From a problem to its bridge. The reference poses each segment, and the rest is the same for all."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from .._bridge.base import Bridge, Start
+from .._bridge.inertial import InertialBridge
+from .._bridge.markov import MarkovBridge
+from .._inputs.failures import Fault, Verdict
+from .._inputs.snapshots import Snapshot
+from .._jax import hardware
+from .._jax.alike import map_alike
+from .._numerics.arrays import Vector
+from .._references.base import Reference, Segment, Solved, Unbalanced
+from .._references.markov import Markov
+from .._solver.driver import solve_symmetric, solve_system
+from .._solver.implicit.rule import FixedPoint, implicit_potentials, nan_derivative_if, optimal_value
+from .._solver.loop import Solution
+from .._solver.options import MOST_STEPS, option_faults, status_faults
+from .._solver.stopping import Settings
+from .problem import Problem
+
+
+class _Outcome(NamedTuple):
+    """Of one segment."""
+
+    solved: Solved
+    solution: Solution
+    start: Start  # for a later solve
+    verdict: Verdict
+
+
+@hardware.placed
+@eqx.filter_jit
+def solve_problem(
+    problem: Problem, settings: Settings, starts: list[Start] | None, throw: bool, symmetric: bool
+) -> tuple[Bridge, Verdict]:
+    """The bridge, and the verdict that the caller must enforce. A `symmetric` one joins a snapshot to itself."""
+    problem, faults = problem.checked()
+    faults += option_faults(settings)
+    segments = problem.reference.segments(problem.whole())
+    if starts is not None and len(starts) != len(segments):
+        raise ValueError("init must come from the same kind of problem: inertial or soft, or neither.")
+
+    def solve_segment(item: tuple[Segment, Start | None]) -> _Outcome:
+        return _solve_segment(problem.reference, *item, settings, faults, throw, symmetric)
+
+    outcomes = map_alike(solve_segment, list(zip(segments, starts or [None] * len(segments), strict=True)))
+    verdict = Verdict.first_of([outcome.verdict for outcome in outcomes])
+    return _bridge(problem, outcomes, verdict, throw), verdict
+
+
+def _solve_segment(
+    reference: Reference,
+    segment: Segment,
+    start: Start | None,
+    settings: Settings,
+    faults: list[Fault],
+    throw: bool,
+    symmetric: bool,
+) -> _Outcome:
+    system, temperature, own_faults, read = reference.pose(segment)
+    invalid = Verdict.of([*faults, *own_faults])
+    warm = None
+    if start is not None:
+        # Potentials change least with epsilon in units of cost.
+        warm = tuple(
+            (part * (start.temperature / temperature)).astype(temperature.dtype) for part in start.potentials
+        )
+    # A member with invalid input must not keep its batch waiting.
+    max_steps = jnp.where(invalid.failed, 1, jnp.minimum(settings.max_steps, MOST_STEPS))
+    fixed, settings, warm = lax.stop_gradient(
+        (system, dataclasses.replace(settings, max_steps=max_steps), warm)
+    )
+    if symmetric:
+        assert isinstance(reference, Markov)
+        solution, settled = solve_symmetric(fixed, settings, reference.symmetric)
+    else:
+        solution, settled = solve_system(fixed, settings, warm), jnp.array(False)
+    solution = solution._replace(error=jnp.where(invalid.failed, jnp.inf, solution.error))
+    verdict = invalid.then(status_faults(solution.status))
+
+    fixed_point = FixedPoint(solution.potentials, solution.steps, verdict.failed, settled, throw)
+    potentials = implicit_potentials(system, fixed_point)
+    solved = read(potentials, optimal_value(system, fixed_point, temperature))
+    for law, ends in lax.stop_gradient(solved.intervals):
+        verdict = verdict.then(law.doubts(ends))
+    return _Outcome(solved, solution, Start(potentials[: len(segment.snapshots)], temperature), verdict)
+
+
+def _bridge(problem: Problem, outcomes: list[_Outcome], verdict: Verdict, throw: bool) -> Bridge:
+    parts = [outcome.solved for outcome in outcomes]
+    solutions = [outcome.solution for outcome in outcomes]
+    intervals = tuple(interval for part in parts for interval in part.intervals)
+    cost = jnp.stack([part.cost for part in parts]).sum()
+    snapshots, unbalanced = problem.snapshots, None
+    if parts[0].unbalanced is not None:
+        unbalanced = Unbalanced(
+            *(sum(field, ()) for field in zip(*(part.unbalanced or () for part in parts), strict=True))
+        )
+        per_member = tuple(each / snapshots[0].mass.sum() for each in unbalanced.divergences)
+        unbalanced = unbalanced._replace(divergences=per_member)
+        shares = [intervals[0].ends.a, *(interval.ends.b for interval in intervals)]
+        snapshots = tuple(map(_with_mass, snapshots, shares))
+    fields: dict[str, Any] = {
+        "status": verdict.status,
+        "error": jnp.stack([solution.error for solution in solutions]).max(),
+        "steps": jnp.stack([solution.steps for solution in solutions]).max(),
+        "cost": cost if throw else nan_derivative_if(verdict.failed, cost),
+        "history": _joined_history(solutions),
+        "snapshots": snapshots,
+        "intervals": intervals,
+        "unbalanced": unbalanced,
+        "starts": [outcome.start for outcome in outcomes],
+        "clock": problem.times,
+        "throw": throw,
+    }
+    return (
+        MarkovBridge(**fields)
+        if parts[0].hidden is None
+        else InertialBridge(**fields, hidden=parts[0].hidden)
+    )
+
+
+def _with_mass(snapshot: Snapshot, mass: Vector) -> Snapshot:
+    return eqx.tree_at(lambda each: each.mass, snapshot, mass.reshape(snapshot.mass.shape))
+
+
+def _joined_history(solutions: list[Solution]) -> Float[Array, "steps snapshots"]:
+    """A snapshot between two pairs has the larger of its two errors."""
+    records = [
+        jnp.pad(solution.history, ((0, 0), (index, len(solutions) - 1 - index)), constant_values=jnp.nan)
+        for index, solution in enumerate(solutions)
+    ]
+    return jnp.nanmax(jnp.stack(records), axis=0)

@@ -1,0 +1,84 @@
+"""The entry point."""
+
+from typing import Any
+
+import equinox as eqx
+
+from .._bridge.base import Bridge, Start
+from .._solver.methods import Method
+from .._solver.options import MAX_STEPS, make_settings
+from .join import solve_problem
+from .problem import Problem, as_problem
+
+
+def solve(
+    marginals: Any,
+    reference: Any,
+    times: Any = None,
+    *,
+    method: Method | None = None,
+    tol: Any = None,
+    max_steps: Any = MAX_STEPS,
+    init: Bridge | None = None,
+    throw: bool = True,
+    progress: bool = False,
+    history: bool = False,
+) -> Bridge:
+    """Find the evolution through the snapshots that is closest to the reference, in KL divergence.
+
+    Works under `jax.jit`, `jax.vmap` and every mode of differentiation.
+
+    Args:
+        marginals: two or more snapshots: each a `Grid`, a `Cloud` or a bare vector of masses, which
+            `Soft` may wrap.
+        reference: the process to stay close to, such as `Brownian(epsilon)`.
+        times: the snapshots' times, increasing. By default they are evenly spaced over [0, 1].
+        method: how to iterate. It changes the speed, never the answer.
+        tol: the largest L1 distance allowed between a snapshot and the plan's marginal. By default 1e-8
+            in float64 and 1e-4 in float32, where rounding may ease it as far as 1e-3.
+        max_steps: the most sweeps to spend on each pair of snapshots.
+        init: a bridge through snapshots of the same shapes, to start from.
+        throw: raise if the input is invalid or the solve fails. Otherwise see `bridge.status`: a failed
+            bridge holds finite numbers that mean nothing, and its derivatives are NaN.
+        progress: show a progress bar.
+        history: record each snapshot's error at each step in `bridge.history`.
+
+    >>> x = np.linspace(-4, 4, 81)
+    >>> before, after = sb.Grid(np.exp(-((x + 1) ** 2)), x), sb.Grid(np.exp(-((x - 1) ** 2)), x)
+    >>> bridge = sb.solve([before, after], sb.Brownian(epsilon=0.5))
+    >>> round(float(bridge.marginal(0.75) @ x), 3)
+    0.5
+    """
+    problem = as_problem(marginals, reference, times).sized()
+    settings = make_settings(problem.dtype, method, tol, max_steps, history, progress)
+    bridge, verdict = solve_problem(problem, settings, _starts_from(init, problem), throw, False)
+    if not throw:
+        return bridge
+    checked = verdict.enforce(unchecked := _outputs(bridge))
+    return bridge if checked is unchecked else eqx.tree_at(_outputs, bridge, checked)
+
+
+def _outputs(bridge: Bridge) -> list[Any]:
+    """Every readout uses one of these, so a check on them cannot be optimised away."""
+    return [bridge.status, bridge.error, bridge.steps, bridge.cost, bridge.history]
+
+
+def resolution(marginals: Any, reference: Any, times: Any = None) -> Any:
+    """The `resolution` that `Inertial`, or `Brownian` under a potential, would choose for this problem.
+
+    Compute it outside `jit`, `vmap` or `grad`, from values like those that will occur. It serves while they
+    stay within about a fifth of these. Where it does not, a solve fails with `Status.resolution`.
+
+    >>> sb.resolution([sb.Cloud([-1.0, 1.0])] * 3, sb.Inertial(1.0))  # velocities and middle nodes
+    (32, 56)
+    """
+    return as_problem(marginals, reference, times).sized().sizes
+
+
+def _starts_from(init: Bridge | None, problem: Problem) -> list[Start] | None:
+    if init is None:
+        return None
+    shapes, expected = ([each.mass.shape for each in group.snapshots] for group in (init, problem))
+    if shapes != expected:
+        raise ValueError(f"init joins snapshots of shapes {shapes}, but marginals have shapes {expected}.")
+    return init.starts

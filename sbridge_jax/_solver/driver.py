@@ -1,0 +1,120 @@
+"""What runs the loop: its schedule, a coarse level before it, a second try after it, and the symmetric case.
+
+Nothing here is differentiable.
+"""
+
+import dataclasses
+import functools
+import math
+import os
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.custom_batching import custom_vmap
+
+from .._inputs.failures import Status
+from .._jax import control
+from .._jax.batching import batch_max
+from .._numerics.arrays import Count, Flag, Scalar, choose
+from .lbfgs import LBFGS
+from .loop import SCALE_RATIO, Schedule, Solution, iterate
+from .methods import Nesterov, Symmetric
+from .stopping import OUT_OF_RANGE, Settings
+from .systems.base import Potentials, System
+
+_EASY_SPREAD = 30.0  # a log kernel of this typical size is solved quickly from zero
+_MOST_STAGES = 40  # 4⁴⁰ is within float32's range
+_COARSE_TOL = 1e-4  # merging the sites leaves a larger error, but not in the modes that are slow to mend
+_COARSE_STEPS = 2000  # they cost about as much as thirty of the whole problem's
+_SYMMETRIC_STEPS = 60  # each leaves at most 0.4 of the error, so these reach any tolerance from any start
+_RETRY_TERMS = 2**24  # the most numbers held at once by members that need a kernel of their own
+
+
+def solve_system(system: System, settings: Settings, start: Potentials | None) -> Solution:
+    """Solve `system`, from `start` if there is one. That may leave out the potentials of hidden states."""
+    solution = _solve_batchable(system, settings, start)
+    lost = solution.status == OUT_OF_RANGE
+    return solution._replace(status=jnp.where(lost, jnp.int32(Status.precision), solution.status))
+
+
+def solve_symmetric(pair: System, settings: Settings, certain: bool) -> tuple[Solution, Flag]:
+    """Solve a pair whose masses are equal, and say whether its potentials came out equal too.
+
+    Unless the kernel is `certain` to be symmetric, the usual method takes over wherever they do not.
+    """
+    steps = jnp.minimum(settings.max_steps, _SYMMETRIC_STEPS)
+    solution = solve_system(pair, dataclasses.replace(settings, method=Symmetric(), max_steps=steps), None)
+    equal = solution.status == Status.converged
+    if certain:
+        return solution, equal
+    general = control.cond(batch_max(~equal), lambda: solve_system(pair, settings, None), lambda: solution)
+    return choose(equal, solution, general), equal
+
+
+def _solve_one(batched: Any, system: System, settings: Settings, start: Potentials | None) -> Solution:
+    iteration = system.iteration(batched)
+    zeros = iteration.zero_potentials()
+    one = jnp.ones((), zeros[0].dtype)
+    hottest = one
+    if settings.method.anneal:
+        spread = jnp.sqrt(jnp.abs(system.summary.variance))
+        hottest = jnp.where(settings.max_steps > 1, _stage_above(spread / _EASY_SPREAD), 1)
+    if start is not None:
+        restart = jnp.where(settings.max_steps > 2, hottest, 1)
+        return iterate(iteration, settings, start + zeros[len(start) :], Schedule(one, one, restart))
+    if settings.method.anneal and (coarse := iteration.coarsened()):
+        # The coarse level takes the place of the stages at which the noise is wider than a cluster.
+        handover = batch_max(jnp.minimum(_stage_above(coarse.cluster_variance / 2), hottest))
+        tol = jnp.full_like(settings.tol, float(os.environ.get("T", _COARSE_TOL)))
+        rough = Settings(
+            LBFGS() if os.environ.get("L") else Nesterov(),
+            tol,
+            tol,
+            jnp.where(settings.max_steps > 1, jnp.int32(_COARSE_STEPS), 1),
+        )
+        schedule = Schedule(jnp.maximum(hottest, handover), handover, handover)
+        solution = iterate(coarse.iteration, rough, coarse.iteration.zero_potentials(), schedule)
+        if os.environ.get("D"):
+            jax.debug.print("[{}]", solution.steps)
+        return iterate(
+            iteration, settings, coarse.prolong(solution.potentials, handover), Schedule(handover, one, one)
+        )
+    return iterate(iteration, settings, zeros, Schedule(hottest, one, one))
+
+
+def _stage_above(scale: Scalar) -> Scalar:
+    """The least power of `SCALE_RATIO` that is at least `scale`, and at least 1."""
+    powers = jnp.asarray(SCALE_RATIO ** np.arange(_MOST_STAGES + 1), scale.dtype)
+    stages = jnp.nan_to_num(jnp.ceil(jnp.log(scale) / math.log(SCALE_RATIO))).clip(0, _MOST_STAGES)
+    return powers[stages.astype(jnp.int32)]
+
+
+_solve_batchable = custom_vmap(functools.partial(_solve_one, None))
+
+
+@_solve_batchable.def_vmap
+def _solve_batch(size: int, batched: list[Any], *problem: Any) -> tuple[Solution, Solution]:
+    """Members that share a kernel sweep on one copy. Those that leave its range try again on their own."""
+    axes = jax.tree.map(lambda varies: 0 if varies else None, tuple(batched))
+    solution = jax.vmap(functools.partial(_solve_one, batched[0]), axes)(*problem)
+    iteration = problem[0].iteration(batched[0])
+    if not iteration.covers_any_range:
+        group = max(1, min(size, int(_RETRY_TERMS // iteration.terms)))
+        pending = solution.status == OUT_OF_RANGE
+        # Spare places in the last group repeat a member that is in it anyway.
+        queue = jnp.flatnonzero(pending, size=size + group, fill_value=-1)
+        queue = jnp.where(queue < 0, queue.max(), queue)
+
+        def retry(index: Count, solution: Solution) -> Solution:
+            members = lax.dynamic_slice_in_dim(queue, index * group, group)
+            subset = jax.tree.map(
+                lambda leaf, varies: leaf[members] if varies else leaf, problem, tuple(batched)
+            )
+            retried = jax.vmap(functools.partial(_solve_one, None), axes)(*subset)
+            return jax.tree.map(lambda old, new: old.at[members].set(new), solution, retried)
+
+        solution = control.fori_loop(0, -(-pending.sum() // group), retry, solution)
+    return solution, jax.tree.map(lambda _: True, solution)

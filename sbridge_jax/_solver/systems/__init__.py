@@ -1,0 +1,1 @@
+"""The equations that the loop solves: for a pair of snapshots, and for a chain."""

@@ -1,0 +1,121 @@
+"""The Schrödinger system of two snapshots."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from ..._jax import control
+from ..._jax.batching import batch_max
+from ..._kernels.base import Kernel, LogOperator, Summary, held
+from ..._kernels.sweeper import PlanOperator, Sweeper
+from ..._numerics.arrays import Scalar, Vector, dot
+from ..._numerics.reductions import any_of
+from ..implicit.conjugate_gradient import ConjugateGradient, Effort, visible
+from .base import Linearised, Potentials, System
+from .marginals import Marginal, stiffness
+from .pair_iteration import PairIteration
+
+
+class Pair(System):
+    """Find f and g such that the plan a_i b_j exp(f_i + g_j) K_ij meets both marginals."""
+
+    kernel: Kernel
+    marginals: tuple[Marginal, Marginal]
+    summary: Summary
+
+    def iteration(self, batched: Any) -> PairIteration:
+        shared = batched is not None and not any(jax.tree.leaves(batched.kernel))
+        return PairIteration(self.kernel.sweeper(shared), *self.marginals, self.summary)
+
+    def _plan(self, of: LogOperator | Sweeper, potentials: Potentials) -> "_Plan":
+        # Measured by its targets, any plan looks like a balanced one.
+        f, g = potentials
+        rows, columns = self.marginals[0].target(f), self.marginals[1].target(g)
+        operator = of.plan_operator(f - rows.log_tilt, g - columns.log_tilt, rows.mass, columns.mass)
+        ratios = rows.ratio(operator.ratios[0]), columns.ratio(operator.ratios[1])
+        return _Plan(operator, ratios, (rows.mass, columns.mass))
+
+    def ratios(self, potentials: Potentials) -> Potentials:
+        return self._plan(self.kernel, potentials).ratios
+
+    def jacobian(self, potentials: Potentials) -> Callable[[Potentials], Potentials]:
+        plan = self._plan(self.kernel, potentials)
+
+        def apply(changes: Potentials) -> Potentials:
+            f, g = map(_stiffened, changes, map(stiffness, self.marginals), plan.targets)
+            return f + plan.row_means(changes[1]), g + plan.column_means(changes[0])
+
+        return apply
+
+    def linearise(self, potentials: Potentials) -> Linearised:
+        sweeper = self.kernel.sweeper(shared=False)
+        plan = self._plan(sweeper, potentials)
+        row_stiffness, column_stiffness = map(stiffness, self.marginals)
+        on_rows = 1 / (plan.ratios[0] * row_stiffness)
+        on_columns = 1 / (plan.ratios[1] * column_stiffness)
+        marginals = plan.targets[0] * plan.ratios[0], plan.targets[1] * plan.ratios[1]
+        diagonal = plan.operator.diagonal
+
+        def solve_columns(rhs: Vector) -> Vector:
+            return _stiffened(rhs, 1 / column_stiffness, plan.targets[1])
+
+        def solve(rhs: Potentials, solver: ConjugateGradient) -> tuple[Potentials, Effort]:
+            # Eliminating g halves the iterations.
+            f, effort = solver.solve(
+                operator=lambda f: f - on_rows * plan.operator.round_trip(f, on_columns),
+                rhs=(rhs[0] - plan.row_means(solve_columns(rhs[1]))) / row_stiffness,
+                blocks=marginals[:1],
+                diagonal=diagonal and (lambda: 1 - on_rows * diagonal(on_columns)),
+                singular=self.marginals[0].closed,
+                terms=sweeper.terms,
+            )
+            return (f, solve_columns(rhs[1] - plan.column_means(f))), effort
+
+        return Linearised(plan.ratios, marginals, solve)
+
+    def complete(self, potentials: Potentials) -> Potentials:
+        f, g = potentials
+        rows, columns = self.marginals
+        seen_rows, seen_columns = visible(rows.target(f).mass), visible(columns.target(g).mass)
+
+        def fill() -> Potentials:
+            kernel = held(self.kernel)
+            exact_f = jnp.where(seen_rows, f, rows.prox(kernel.log_apply(g, columns.mass)).potential)
+            exact_g = columns.prox(kernel.transpose().log_apply(exact_f, rows.mass)).potential
+            return exact_f, jnp.where(seen_columns, g, exact_g)
+
+        unseen = any_of(~jnp.concatenate([seen_rows, seen_columns]))[0]
+        return control.cond(batch_max(unseen), fill, lambda: potentials)
+
+    def value(self, potentials: Potentials) -> Scalar:
+        f, g = potentials
+        rows, columns = self.marginals
+        value = rows.dual(f) + columns.dual(g)
+        # What vanishes from the rows is a part of `total`.
+        return value if rows.closed else value + (rows.mass * rows.target(f).leaked).sum()
+
+    def total(self, potentials: Potentials) -> Scalar:
+        plan = self._plan(self.kernel, potentials)
+        return dot(plan.targets[0], plan.ratios[0])
+
+
+class _Plan(NamedTuple):
+    operator: PlanOperator
+    ratios: tuple[Vector, Vector]
+    targets: tuple[Vector, Vector]
+
+    def row_means(self, values: Vector) -> Vector:
+        return self.operator.rows(values) / self.ratios[0]
+
+    def column_means(self, values: Vector) -> Vector:
+        return self.operator.columns(values) / self.ratios[1]
+
+
+def _stiffened(change: Vector, factor: Scalar | float, mass: Vector) -> Vector:
+    """`change` with all but its mean multiplied by `factor`. A soft target keeps its total."""
+    if isinstance(factor, float):
+        return change
+    mean = dot(mass, change)
+    return mean + factor * (change - mean)

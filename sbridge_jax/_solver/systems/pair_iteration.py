@@ -1,0 +1,136 @@
+"""Sinkhorn's iteration on two snapshots. The unknown is g: the rows answer it exactly, so the error is all
+in the columns."""
+
+import math
+from collections.abc import Callable
+
+import jax.numpy as jnp
+
+from ..._kernels.base import Summary
+from ..._kernels.sweeper import Sums, Sweeper
+from ..._numerics.arrays import Scalar, Vector
+from ..._numerics.logs import log_mass, scaled_mass
+from ..._numerics.reductions import sums
+from .base import SHORT_STEP, CoarseLevel, Iteration, Potentials, Stage, Sweep, rounding_error
+from .marginals import Marginal, merged, stiffness, without_constant
+
+# The rounding of one sweep, in units of machine epsilon: its own few operations, and a share of the kernel's,
+# whose errors mostly cancel in a sum.
+_SWEEP_ROUNDING = 8
+_KERNEL_ROUNDING = 1 / 8
+_CEILING_MARGIN = 1.01  # for the rounding of a dual value
+
+
+class PairIteration(Iteration):
+    sweeper: Sweeper
+    rows: Marginal
+    columns: Marginal
+    summary: Summary
+
+    @property
+    def snapshots(self) -> int:
+        return 2
+
+    @property
+    def terms(self) -> float:
+        return self.sweeper.terms
+
+    @property
+    def covers_any_range(self) -> bool:
+        return self.sweeper.covers_any_range
+
+    def zero_potentials(self) -> Potentials:
+        return jnp.zeros_like(self.rows.mass), jnp.zeros_like(self.columns.mass)
+
+    def unknown(self, potentials: Potentials) -> Vector:
+        return potentials[1]
+
+    def centred(self, unknown: Vector, scale: Scalar) -> Vector:
+        return without_constant(self.columns.tempered(scale), unknown)
+
+    def absorb(self, unknown: Vector, scale: Scalar) -> Stage:
+        rows, columns = self.rows.tempered(scale), self.columns.tempered(scale)
+        a, b = rows.mass, columns.mass
+        absorbed = self.sweeper.absorb(unknown, scale, rows, b)
+        # Sweeps take only the small part of g: rounding the whole would make the iteration noisy.
+        unabsorbed = unknown - absorbed.column
+        # No plan costs more than this, so by weak duality a larger dual value proves that there is none.
+        ceiling = _CEILING_MARGIN * self.summary.largest / scale + math.log(len(a)) + 1
+        least_noise = jnp.finfo(a.dtype).eps * (_SWEEP_ROUNDING + _KERNEL_ROUNDING * self.summary.rounding)
+
+        def sweep(apply: Callable[[Vector], Sums], correction: Vector, lengthening: Callable) -> Sweep:
+            g, small_g = unknown + correction, unabsorbed + correction
+            found = apply(small_g)
+            answer = rows.prox(found.rows - absorbed.row)
+            f = answer.potential
+            row_tilt = answer.log_share if rows.closed else 0
+            residual = columns.residual(g, small_g + found.columns)
+            target, gradient = residual.target.mass, residual.gradient
+            step = jnp.where(b > 0, residual.step, 0)
+            extra = lengthening(step)
+
+            row_noise = rounding_error(scaled_mass(a, row_tilt), f * stiffness(rows))
+            too_low = (found.rows < -absorbed.span) & (a > 0)
+            too_high = small_g + log_mass(b) > absorbed.span
+            noise, dual, outside, error, surplus, drift, slope, unsettled = sums(
+                (row_noise, rounding_error(target, g)),
+                (a * f, b * g),
+                (too_low, too_high),
+                jnp.abs(gradient),
+                gradient,
+                target * step,
+                gradient * (step + extra),
+                jnp.abs(step) >= SHORT_STEP,
+            )
+            if columns.closed:
+                # A constant changes no plan. Left in, rounding would drive the potentials along it.
+                centred_step, gradient = jnp.where(b > 0, step - drift, 0), gradient - target * surplus
+            else:
+                centred_step = step
+            in_range = (outside == 0) & jnp.isfinite(error)
+
+            def row_error() -> Scalar:
+                row_sums = apply(small_g + step).rows
+                log_share = answer.log_share + (row_sums - found.rows)
+                return jnp.abs(rows.residual(f, log_share).gradient).sum()
+
+            return Sweep(
+                potentials=(f, jnp.where(b > 0, g, g + residual.step)),
+                step=centred_step,
+                long_step=centred_step + extra,
+                gradient=gradient,
+                slope=slope,
+                weight=target + jnp.maximum(gradient, 0),
+                error=error,
+                noise=noise + least_noise,
+                errors=lambda: jnp.stack([row_error(), error]),
+                settled=unsettled == 0,
+                in_range=in_range,
+                infeasible=self.summary.forbids & in_range & (dual > ceiling),
+                exact=found.exact,
+                next_form=found.next_form,
+                # Σ_i plan_ij² over the two marginals is a sum of squares at these potentials.
+                linearised_at=(
+                    answer.log_share - row_tilt / 2 - found.rows,
+                    small_g - (residual.log_ratio + residual.target.log_tilt) / 2,
+                ),
+            )
+
+        def jacobian_diagonal(at: Potentials) -> Vector:
+            assert absorbed.squares
+            return absorbed.squares(*at) / (stiffness(rows) * stiffness(columns))
+
+        return Stage(absorbed.forms, sweep, absorbed.squares and jacobian_diagonal)
+
+    def coarsened(self) -> CoarseLevel | None:
+        if (coarse := self.sweeper.coarsened(self.rows.mass, self.columns.mass)) is None:
+            return None
+        rows = merged(self.rows, coarse.merge_rows)
+        columns = merged(self.columns, coarse.merge_columns)
+
+        def prolong(potentials: Potentials, scale: Scalar) -> Potentials:
+            log_sums = coarse.prolongation.tempered(scale).log_apply(potentials[0], rows.mass)
+            return jnp.zeros_like(self.rows.mass), self.columns.tempered(scale).prox(log_sums).potential
+
+        iteration = PairIteration(coarse.sweeper, rows, columns, self.summary)
+        return CoarseLevel(iteration, coarse.cluster_variance, prolong)
