@@ -2,6 +2,7 @@
 
 import argparse
 
+from .ceilings import shares
 from .compare import details, race, setting, summary
 from .report import publish
 from .rows import ROWS
@@ -20,15 +21,18 @@ def main():
     if unknown := set(options.rows) - set(ROWS):
         parser.error(f"no such row: {', '.join(unknown)}")
 
-    races = {}
+    rows = {}
     for name in options.rows or ROWS:
         chosen = {k: v for k, v in ROWS[name].solvers.items() if k == OURS or options.solvers in k}
-        races[name] = race(name, ROWS[name]._replace(solvers=chosen), options.seed, options.timeout)
-    headline = f"{setting('jax', 'ott-jax', 'pot', 'regot')}; seed {options.seed}.\n\n{summary(ROWS, races)}"
+        rows[name] = ROWS[name]._replace(solvers=chosen)
+    races = race(rows, options.seed, options.timeout)
+    headline = f"{setting('jax', 'ott-jax', 'pot', 'regot')}; seed {options.seed}.\n\n{summary(races)}"
     print(f"\n{headline}")
     if not options.rows and not options.solvers:
         publish("speed", headline)
         publish("solvers", details(races))
+        solves = {name: (row, races[name][OURS]) for name, row in rows.items() if name != "training"}
+        publish("ceilings", shares(solves, side=2000))
 
 
 if __name__ == "__main__":

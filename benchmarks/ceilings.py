@@ -1,11 +1,9 @@
-"""How near a solve comes to what the device can do. Run `python -m benchmarks.ceilings`."""
+"""How near a solve comes to what the device can do."""
 
 import numpy as np
 
-from .measure import isolated, timed
+from .measure import Measurement, isolated, timed
 from .report import duration, publish, table
-from .rows import ROWS
-from .solvers import compiled, our_bridge
 
 
 def rates(side):
@@ -24,13 +22,6 @@ def rates(side):
     return 2 * side**3 / seconds(matrix), matrix.nbytes / seconds(matrix[0])
 
 
-def solving(make):
-    workload = make(np.random.default_rng(0))
-    steps, measurement = timed(compiled(workload, lambda *problem: our_bridge(workload, *problem).steps))
-    measurement.steps = int(np.max(steps))
-    return measurement
-
-
 def _least_work(workload):
     """What one sweep must do, in operations and in bytes. A streamed one may skip some of it."""
     members, (n, dimension) = len(workload.a) if workload.batched else 1, workload.x.shape[-2:]
@@ -41,11 +32,14 @@ def _least_work(workload):
     return 0, 8 * members * n * n
 
 
-def shares(rows, side, deadline=np.inf):
-    operations, bandwidth = isolated(rates, (side,), 60)
+def shares(solves, side, deadline=np.inf):
+    """A table, from each row and our measurement on it."""
+    found = isolated(rates, (side,), 60, deadline)
+    if isinstance(found, Measurement):
+        return f"The ceilings were not measured: {found.note}."
+    operations, bandwidth = found
     lines = []
-    for name, row in rows.items():
-        result = isolated(solving, (row.make,), 240, deadline)
+    for name, (row, result) in solves.items():
         flops, traffic = _least_work(row.make(np.random.default_rng(0)))
         least = result.steps * (flops / operations + traffic / bandwidth)
         figures = result.steps, "arithmetic" if flops else "memory", f"{least / result.warm:.0%}"
@@ -56,8 +50,3 @@ def shares(rows, side, deadline=np.inf):
         f"{operations / 1e9:.0f} GFLOP/s and {bandwidth / 1e9:.0f} GB/s, on a matrix of {side}² entries."
     )
     return f"{ceilings}\n\n{table(['Workload', 'Solve', 'Sweeps', 'Ceiling', 'Share of it'], lines)}"
-
-
-if __name__ == "__main__":
-    print(text := shares({name: row for name, row in ROWS.items() if name != "training"}, 2000))
-    publish("ceilings", text)

@@ -4,7 +4,6 @@ import importlib.metadata
 import os
 import platform
 import re
-import time
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -12,49 +11,56 @@ import numpy as np
 
 from . import training
 from .check import marginal_error
-from .measure import isolated, timed
+from .measure import side_by_side, timed
 from .report import duration, table
 from .solvers import OURS, SOLVERS
 
-_COMPILING = 3.0  # seconds; more than any peer takes to compile a solve
+_GRACE = 10.0  # seconds that a peer's call may take in any case
+_HOPELESS = 40  # times our own time
 
 
 class Row(NamedTuple):
     make: Callable  # the workload, from a random generator
-    target: int  # the least speed-up over the best peer
     solvers: dict = SOLVERS
 
 
 def measure(make, solver, seed=0, tol=None):
     workload = make(np.random.default_rng(seed))
     workload.tol = tol or workload.tol
-    output, measurement = timed(solver(workload))
-    measurement.error = marginal_error(workload, output[:2])
+    answer, measurement = timed(solver(workload))
+    measurement.error = marginal_error(workload, answer.factors)
+    measurement.steps = int(np.max(answer.steps))
     if not measurement.error <= workload.tol:
         measurement.note = "missed the tolerance"
-    elif len(output) > 2 and not (off := training.gradient_error(workload, *output[1:3])) <= 0.01:
-        measurement.note = f"gradient {off:.1%} off"
+    elif answer.gradient is not None:
+        off = training.gradient_error(workload, answer.factors[1], answer.gradient)
+        measurement.note = "" if off <= 0.01 else f"gradient {off:.1%} off"
     return measurement
 
 
-def race(name, row, seed=0, longest=240.0, deadline=np.inf):
-    """Every solver's measurement. A peer is stopped once it is 40 times slower, or cannot be the best."""
-    results = {}
-    for solver, function in row.solvers.items():
-        if time.monotonic() > deadline:
-            break
-        patience = longest if solver == OURS else min(longest, 4 * _COMPILING + 40 * results[OURS].warm)
-        peers = [result for other, result in results.items() if other != OURS and not result.note]
-        patience = min([patience, *(_COMPILING + 2 * peer.first for peer in peers)])
-        results[solver] = isolated(measure, (row.make, function, seed), patience, deadline)
-        print(*_details(name, solver, results[solver]), sep="  ", flush=True)
-    return results
+def race(rows, seed=0, longest=240.0, deadline=np.inf, width=1):
+    """Each row's measurement under each of its solvers, `width` of which compile at once."""
+    entries = [(name, solver) for name, row in rows.items() for solver in row.solvers]
+    tasks = [(measure, (rows[name].make, rows[name].solvers[solver], seed)) for name, solver in entries]
+    races = {name: {} for name in rows}
+    for (name, solver), job in zip(entries, side_by_side(tasks, width, deadline), strict=True):
+        races[name][solver] = job.finish(min(longest, _patience(races[name])))
+        print(*_details(name, solver, races[name][solver]), sep="  ", flush=True)
+    return races
+
+
+def _patience(results):
+    """A peer is stopped once it is hopelessly slow, or cannot be the best."""
+    limits = [
+        (_HOPELESS if name == OURS else 2) * each.warm for name, each in results.items() if not each.note
+    ]
+    return _GRACE + min(limits, default=np.inf)
 
 
 def _against(ours, peers):
     """The best of `peers`, and our speed-up over it. If none finished, a lower bound."""
     valid = {name: result.warm for name, result in peers.items() if not result.note}
-    stops = [result.stopped - _COMPILING for result in peers.values() if result.stopped]
+    stops = [result.stopped for result in peers.values() if result.stopped]
     if ours.note or not (valid or stops):
         return "–", "–"
     if not valid:
@@ -63,7 +69,7 @@ def _against(ours, peers):
     return f"{duration(valid[best])} ({best})", f"{valid[best] / ours.warm:.1f}×"
 
 
-def summary(rows, races):
+def summary(races):
     lines = []
     for name, results in races.items():
         ours = results[OURS]
@@ -71,11 +77,9 @@ def summary(rows, races):
         def among(pattern, ours=ours, results=results):
             return _against(ours, {k: v for k, v in results.items() if k != OURS and re.match(pattern, k)})
 
-        cells = *among(""), f"{rows[name].target}×", among("OTT")[1], among("OTT (default|streamed)$")[1]
+        cells = *among(""), among("OTT")[1], among("OTT (default|streamed)$")[1]
         lines.append([name, ours.note or duration(ours.warm), *cells])
-    return table(
-        ["Workload", OURS, "Best peer", "Speed-up", "Target", "Over best OTT", "Over default OTT"], lines
-    )
+    return table(["Workload", OURS, "Best peer", "Speed-up", "Over best OTT", "Over default OTT"], lines)
 
 
 def _details(name, solver, result):

@@ -12,13 +12,14 @@ from . import training
 from .ceilings import shares
 from .compare import Row, details, race, setting, summary
 from .flash import flash
-from .measure import Measurement, isolated
+from .measure import Job, Measurement, isolated
 from .report import publish
 from .rows import ROWS as USUAL
 from .solvers import OURS, SOLVERS, STREAMED, our_bridge
 from .workloads import batch, cloud, features, image, minibatch
 
-_CHECKING, _RACING, _ALL = 110, 400, 465  # seconds from the start, by which each part ends
+_CHECKING, _RACING, _ALL = 100, 420, 470  # seconds from the start, by which each part ends
+_MOST_JOBS = 12  # alive at once: each holds a context on the card, and what its autotuner reserved
 
 
 def only(solvers, *names):
@@ -26,25 +27,26 @@ def only(solvers, *names):
 
 
 def streamed(backend):
-    return {**only(STREAMED, "OTT streamed"), "FlashSinkhorn": partial(flash, backend=backend)}
+    name = "FlashSinkhorn, on its TF32 points" if backend == "multiscale" else "FlashSinkhorn"
+    return {OURS: STREAMED[OURS], name: partial(flash, backend=backend), **only(STREAMED, "OTT streamed")}
 
 
 ROWS = {
-    "large3": Row(USUAL["large3"].make, 1, streamed("multiscale")),
-    "large64": Row(USUAL["large64"].make, 1, streamed("alternating")),
-    "cloud": Row(partial(cloud, size=16_000), 5, only(SOLVERS, "OTT momentum 1.8", "OTT default")),
-    "features": Row(partial(features, size=16_000), 5, only(SOLVERS, "OTT default", "OTT momentum 1.5")),
-    "image": Row(partial(image, size=512), 5, only(SOLVERS, "OTT momentum 1.8")),
-    "batch": Row(partial(batch, epsilon=0.8, size=32_768), 5, only(SOLVERS, "OTT default")),
-    "minibatch": Row(partial(minibatch, size=2048), 5, only(SOLVERS, "OTT default")),
-    "training": Row(minibatch, 5, only(training.SOLVERS, "OTT kernel", "OTT default")),
+    "large3": Row(USUAL["large3"].make, streamed("multiscale")),
+    "large64": Row(USUAL["large64"].make, streamed("alternating")),
+    "cloud": Row(partial(cloud, size=16_000), only(SOLVERS, "OTT momentum 1.8", "OTT default")),
+    "features": Row(partial(features, size=16_000), only(SOLVERS, "OTT default", "OTT momentum 1.5")),
+    "image": Row(partial(image, size=512), only(SOLVERS, "OTT momentum 1.8")),
+    "batch": Row(partial(batch, epsilon=0.8, size=32_768), only(SOLVERS, "OTT default")),
+    "minibatch": Row(partial(minibatch, size=2048), only(SOLVERS, "OTT default")),
+    "training": Row(minibatch, only(training.SOLVERS, "OTT kernel", "OTT default")),
 }
 CHECKS = [
     partial(features, size=500, epsilon=1.0),
     partial(image, size=96),
     partial(cloud, size=17_000, dimension=3),
 ]
-TINY_ROWS = {"features": Row(partial(features, size=100), 5, only(SOLVERS, "OTT default"))}
+TINY_ROWS = {"features": Row(partial(features, size=100), only(SOLVERS, "OTT default"))}
 TINY_CHECKS = [partial(features, size=50, epsilon=1.0)]
 
 
@@ -82,20 +84,23 @@ def main():
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     backend, kind = isolated(device, (), 60)
     if backend == "cpu" and not tiny:
-        sys.exit('JAX sees no accelerator. Install ".[cuda]", or pass --tiny to try the command on a CPU.')
+        sys.exit('JAX sees no accelerator. Install ".[cuda13]", or pass --tiny to try the command on a CPU.')
 
-    for make in TINY_CHECKS if tiny else CHECKS:
-        result = isolated(disagreement, (make,), np.inf, start + _CHECKING)
+    checks = {
+        make: Job(disagreement, (make,), start + _CHECKING) for make in (TINY_CHECKS if tiny else CHECKS)
+    }
+    for make, job in checks.items():
+        result = job.finish()
         print(f"{make.func.__name__} against float64: {result.note or f'{result.error:.1e}'}", flush=True)
         if not result.error < 0.01:
             sys.exit("The check against float64 did not pass, so nothing is timed.")
 
-    rows, races = TINY_ROWS if tiny else ROWS, {}
-    for name, row in rows.items():
-        if results := race(name, row, longest=30, deadline=start + _RACING):
-            races[name] = results
-    busy = shares({k: row for k, row in rows.items() if k != "training"}, 256 if tiny else 8192, start + _ALL)
-    text = "\n\n".join([f"{kind}; {setting('jax', 'ott-jax')}.", summary(rows, races), busy, details(races)])
+    rows = TINY_ROWS if tiny else ROWS
+    width = min(_MOST_JOBS, os.cpu_count() or 1)
+    races = race(rows, longest=30, deadline=start + _RACING, width=width)
+    solves = {name: (row, races[name][OURS]) for name, row in rows.items() if name != "training"}
+    busy = shares(solves, 256 if tiny else 8192, start + _ALL)
+    text = "\n\n".join([f"{kind}; {setting('jax', 'ott-jax')}.", summary(races), busy, details(races)])
     print(text)
     if not tiny:
         publish("gpu", text)

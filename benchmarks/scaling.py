@@ -8,7 +8,7 @@ import numpy as np
 from .measure import Measurement, isolated, peak_megabytes, timed
 from .report import duration, publish, table
 from .rows import ROWS
-from .solvers import our_bridge
+from .solvers import compiled, our_bridge
 from .workloads import image
 
 # For each row, what grows, by how much, and the arguments that make it so.
@@ -41,16 +41,14 @@ def measure(make, gradient=False):
         bridge = our_bridge(workload, *problem)
         return bridge.cost, bridge.steps
 
-    function, points = jax.grad(cost, 2, has_aux=True) if gradient else cost, None if workload.axes else 0
-    function = jax.vmap(function, (0, 0, points, points)) if workload.batched else function
-    arguments = jax.device_put((workload.a, workload.b, workload.x, workload.y))
-    program, start = jax.jit(function).lower(*arguments).compile(), time.perf_counter()
-    steps = int(program(*arguments)[1].max())
+    run = compiled(workload, jax.grad(cost, 2, has_aux=True) if gradient else cost)
+    start = time.perf_counter()
+    steps = int(run()[1].max())
     result = Measurement(time.perf_counter() - start, memory=peak_megabytes())
     if result.warm < 3:
-        result = timed(lambda: jax.block_until_ready(program(*arguments)))[1]
+        result = timed(run)[1]
     result.steps = steps
-    return result, program.memory_analysis().temp_size_in_bytes / 1e6
+    return result, run.program.memory_analysis().temp_size_in_bytes / 1e6
 
 
 def main():

@@ -1,33 +1,46 @@
 """Every solver that is timed.
 
 Each takes a workload and returns a function of no arguments, which solves it from the points and masses
-and returns (log u, log v), such that the plan is u_i exp(-|x_i - y_j|² / 2ε) v_j. RegOT returns its plan.
+and returns an `Answer`.
 """
 
 import functools
 import warnings
+from typing import Any, NamedTuple
 
 import numpy as np
+
+from .measure import Compiled
 
 LARGEST_MATRIX = 2**28
 
 
-def compiled(workload, solve_one):
-    """Jit `solve_one(a, b, x, y)`, mapped over the batch if there is one."""
+class Answer(NamedTuple):
+    factors: tuple  # (log u, log v) of the plan u_i exp(-|x_i - y_j|² / 2ε) v_j. RegOT gives (plan,)
+    steps: Any = 0
+    gradient: Any = None  # of the training loss, in the source points
+    loss: Any = None
+
+
+def over_members(workload, solve_one):
+    """`solve_one(a, b, x, y)`, mapped over the batch if there is one, and its arguments."""
     import jax
 
     points = None if workload.axes else 0
-    function = jax.jit(jax.vmap(solve_one, (0, 0, points, points)) if workload.batched else solve_one)
-    arguments = jax.device_put((workload.a, workload.b, workload.x, workload.y))
-    return lambda: jax.block_until_ready(function(*arguments))
+    function = jax.vmap(solve_one, (0, 0, points, points)) if workload.batched else solve_one
+    return function, (workload.a, workload.b, workload.x, workload.y)
 
 
-def our_bridge(workload, a, b, x, y):
+def compiled(workload, solve_one):
+    return Compiled(*over_members(workload, solve_one))
+
+
+def our_bridge(workload, a, b, x, y, throw=True):
     import sbridge_jax as sb
 
     axes = workload.axes
     snapshots = [sb.Grid(a, *axes), sb.Grid(b, *axes)] if axes else [sb.Cloud(x, a), sb.Cloud(y, b)]
-    return sb.solve(snapshots, sb.Brownian(workload.epsilon), tol=workload.tol)
+    return sb.solve(snapshots, sb.Brownian(workload.epsilon), tol=workload.tol, throw=throw)
 
 
 def ours(workload):
@@ -36,8 +49,9 @@ def ours(workload):
     half_dimension = workload.x.shape[-1] / 2
 
     def solve_one(*problem):
-        log_u, log_v = our_bridge(workload, *problem).log_factors()
-        return log_u - half_dimension * np.log(2 * np.pi * workload.epsilon), log_v
+        bridge = our_bridge(workload, *problem)
+        log_u, log_v = bridge.log_factors()
+        return Answer((log_u - half_dimension * np.log(2 * np.pi * workload.epsilon), log_v), bridge.steps)
 
     return compiled(workload, solve_one)
 
@@ -51,7 +65,10 @@ def ott_solver(workload, kernel=False, momentum=None, anderson=False, tuned=True
     from ott.solvers.linear import acceleration, sinkhorn
 
     # OTT 0.6.0 streams through this function, which JAX no longer has. No leaf here needs it.
-    batching.is_vmappable, on_cpu = lambda leaf: False, jax.default_backend() == "cpu"
+    batching.is_vmappable = lambda leaf: False
+    # In TF32, an accelerator's default, it cannot reach the tolerance.
+    jax.config.update("jax_default_matmul_precision", "highest")
+    on_cpu = jax.default_backend() == "cpu"
     options = {"lse_mode": not kernel, "max_iterations": 20_000} if tuned else {}
     if momentum == "adaptive":
         options["momentum"] = acceleration.Momentum(start=30)
@@ -80,7 +97,7 @@ def ott(workload, **options):
 
     def solve_one(*problem):
         output = solve(*problem)
-        return output.f / (2 * workload.epsilon), output.g / (2 * workload.epsilon)
+        return Answer((output.f / (2 * workload.epsilon), output.g / (2 * workload.epsilon)))
 
     return compiled(workload, solve_one)
 
@@ -95,9 +112,9 @@ def _looped(workload, solve_one, dtype):
 
     def run():
         if not workload.batched:
-            return solve_one(a.ravel(), b.ravel(), ot.dist(x, y))
+            return Answer(solve_one(a.ravel(), b.ravel(), ot.dist(x, y)))
         costs = [ot.dist(x, y)] * len(a) if workload.axes else map(ot.dist, x, y)
-        return list(zip(*map(solve_one, a, b, costs), strict=True))
+        return Answer(tuple(zip(*map(solve_one, a, b, costs), strict=True)))
 
     return run
 

@@ -1,13 +1,13 @@
 """The training row: the value of a loss on the plan, and its gradient in the source points.
 
-Each solver returns (log u, log v, gradient), as in `solvers`, and the gradient is checked in float64.
+The gradient is checked in float64.
 """
 
 import functools
 
 import numpy as np
 
-from .solvers import OTT_SETTINGS, OURS, compiled, ott_solver, our_bridge
+from .solvers import OTT_SETTINGS, OURS, Answer, compiled, ott_solver, our_bridge
 
 
 def loss(plan):
@@ -24,7 +24,7 @@ def _with_gradient(workload, solve_one):
 
     def run(a, b, x, y):
         (value, scalings), gradient = jax.value_and_grad(objective, has_aux=True)(x, a, b, y)
-        return *scalings, gradient, value
+        return Answer(scalings, gradient=gradient, loss=value)
 
     return compiled(workload, run)
 

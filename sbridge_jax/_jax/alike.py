@@ -27,12 +27,20 @@ def _groups(items: Sequence[Any]) -> list[list[int]]:
     return list(groups.values())
 
 
+def alike(one: Any, other: Any) -> bool:
+    return _shape(one) == _shape(other)
+
+
+def stacked(items: Sequence[Tree]) -> Tree:
+    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *items)
+
+
 def _stack(items: Sequence[Any], indices: list[int]) -> Any:
-    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *(items[index] for index in indices))
+    return stacked([items[index] for index in indices])
 
 
-def _unstack(stacked: Tree, position: Any) -> Tree:
-    return jax.tree.map(lambda leaf: leaf[position], stacked)
+def _unstack(stack: Tree, position: Any) -> Tree:
+    return jax.tree.map(lambda leaf: leaf[position], stack)
 
 
 def map_alike(function: Callable[[Any], Tree], items: Sequence[Any]) -> list[Tree]:
@@ -42,8 +50,8 @@ def map_alike(function: Callable[[Any], Tree], items: Sequence[Any]) -> list[Tre
         if len(indices) == 1:
             results[indices[0]] = function(items[indices[0]])
         else:
-            stacked = lax.map(function, _stack(items, indices))
-            results.update({index: _unstack(stacked, position) for position, index in enumerate(indices)})
+            stack = lax.map(function, _stack(items, indices))
+            results.update({index: _unstack(stack, position) for position, index in enumerate(indices)})
     return [results[index] for index in range(len(items))]
 
 
@@ -82,6 +90,6 @@ def scan_alike(function: Callable[[Tree, Any], Tree], first: Tree, items: Sequen
         if len(indices) == 1:
             results.append(function(results[-1], items[indices[0]]))
         else:
-            stacked = control.scan(carry_and_keep, results[-1], _stack(items, indices))[1]
-            results += [_unstack(stacked, position) for position in range(len(indices))]
+            stack = control.scan(carry_and_keep, results[-1], _stack(items, indices))[1]
+            results += [_unstack(stack, position) for position in range(len(indices))]
     return results

@@ -62,7 +62,8 @@ def counted_loop(
         count, state = carry
         if inner_iterations == 1:
             return count + 1, step(count, state)
-        state = fori_loop(0, inner_iterations, lambda index, state: step(count + index, state), state)
+        with jax.named_scope("inner_iterations"):
+            state = fori_loop(0, inner_iterations, lambda index, state: step(count + index, state), state)
         return count + inner_iterations, state
 
     return while_loop(lambda carry: going(*carry), steps, (count, state))

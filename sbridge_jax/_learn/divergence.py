@@ -1,21 +1,22 @@
 """The debiased loss between two snapshots."""
 
+import dataclasses
 from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
 
 from .._inputs.failures import Verdict
-from .._inputs.snapshots import Snapshot
 from .._jax import hardware
 from .._jax.alike import map_alike
 from .._numerics.arrays import Scalar
 from .._references.markov import Markov
-from .._solve.join import solve_problem
+from .._solve.join import Task
 from .._solve.problem import Problem, as_problem
+from .._solver.driver import solve_symmetric
 from .._solver.implicit.rule import nan_derivative_if
 from .._solver.methods import Method
-from .._solver.options import MAX_STEPS, make_settings
+from .._solver.options import MAX_STEPS, make_settings, option_faults
 from .._solver.stopping import Settings
 
 
@@ -55,16 +56,26 @@ def divergence(
 @hardware.placed
 @eqx.filter_jit
 def _divergence(problem: Problem, settings: Settings, throw: bool) -> tuple[Scalar, Verdict]:
-    def against_itself(snapshot: Snapshot) -> tuple[Scalar, Verdict]:
-        bridge, verdict = solve_problem(
-            problem._replace(snapshots=(snapshot,) * 2), settings, None, throw, True
-        )
-        return bridge.cost, verdict
-
-    bridge, verdict = solve_problem(problem, settings, None, throw, False)
-    value = bridge.cost
-    for cost, own_verdict in map_alike(against_itself, problem.snapshots):
-        value, verdict = value - cost / 2, verdict.followed_by(own_verdict)
+    problem, faults = problem.checked()
+    faults += option_faults(settings)
+    reference = problem.reference
+    assert isinstance(reference, Markov)
+    a, b = problem.snapshots
+    across, *selves = (
+        Task.of(reference, dataclasses.replace(problem.whole(), snapshots=pair), faults)
+        for pair in [(a, b), (a, a), (b, b)]
+    )
+    outcome = across.solve(settings, None, throw)
+    value = outcome.solved.cost
+    verdict = outcome.verdict
+    # Only the loop is mapped, so a term that is not differentiated pays for no derivative.
+    solutions = map_alike(
+        lambda inputs: solve_symmetric(*inputs, reference.symmetric), [task.for_loop(settings) for task in selves]
+    )
+    for task, (solution, equal) in zip(selves, solutions, strict=True):
+        outcome = task.outcome(solution, equal, throw)
+        value -= outcome.solved.cost / 2
+        verdict = verdict.followed_by(outcome.verdict)
     if throw:
         return value, verdict
     return nan_derivative_if(verdict.failed, value) + jnp.where(verdict.failed, jnp.nan, 0), verdict

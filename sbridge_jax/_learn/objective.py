@@ -42,7 +42,7 @@ class Objective(NamedTuple):
         self, coordinates: Coordinates, starts: list[Start] | None, throw: bool = False
     ) -> tuple[Bridge, Verdict]:
         problem = self.problem._replace(reference=self.chart.at(coordinates))
-        return solve_problem(problem, self.settings, starts, throw, False)
+        return solve_problem(problem, self.settings, starts, throw)
 
     def loss(self, coordinates: Coordinates, starts: list[Start]) -> tuple[Scalar, Bridge]:
         bridge, _ = self.solve(coordinates, starts)

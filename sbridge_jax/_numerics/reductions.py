@@ -25,11 +25,21 @@ def total(values: Float[Array, "n *rest"]) -> Float[Array, "*rest"]:
 
 def largest(values: Float[Array, "n *rest"]) -> Float[Array, "*rest"]:
     """`values.max(axis=0)`. Not differentiable."""
-    return _in_runs(jnp.max, -np.inf, lax.stop_gradient(values))
+    return _largest(lax.stop_gradient(values))
+
+
+@custom_vmap
+def _largest(values: Array) -> Array:
+    return _in_runs(jnp.max, -np.inf, values)
+
+
+@_largest.def_vmap
+def _batch_of_largest(size: int, batched: list[bool], values: Array) -> tuple[Array, bool]:
+    return values.max(axis=1), True
 
 
 def _in_runs(reduce: Callable, filler: float | int, values: Array) -> Array:
-    while not hardware.sizes().waits_for_host and _RUN < len(values) and values.size < _LONG:
+    while not hardware.sizes().waits_for_host and len(values) > _RUN and values.size < _LONG:
         spare = [(0, -len(values) % _RUN)] + [(0, 0)] * (values.ndim - 1)
         runs = jnp.pad(values, spare, constant_values=filler).reshape(-1, _RUN, *values.shape[1:])
         # Without the barrier the levels would be merged again.
@@ -38,8 +48,10 @@ def _in_runs(reduce: Callable, filler: float | int, values: Array) -> Array:
 
 
 def sums(*terms: Array | tuple[Array, ...]) -> tuple[Scalar, ...]:
-    """The sum of each vector, or tuple of vectors, by one kernel. For diagnostics and slopes, since it may add
-    a few thousand terms in sequence. Not differentiable."""
+    """The sum of each vector, or tuple of vectors, by one kernel. Not differentiable.
+
+    It may add a few thousand terms in sequence, so it is for diagnostics and slopes.
+    """
     size = max(map(len, jax.tree.leaves(terms)))
     dtype = jnp.result_type(*jax.tree.leaves(terms))
     padded = jax.tree.map(lambda vector: jnp.pad(vector.astype(dtype), (0, size - len(vector))), terms)
@@ -60,9 +72,8 @@ def _short_sums(vectors: tuple[Array, ...]) -> tuple[Array, ...]:
 @_short_sums.def_vmap
 def _batch_of_sums(size: int, batched: list[Any], vectors: tuple[Array, ...]) -> tuple[tuple, tuple]:
     # A batch has enough terms for the library, which is several times faster.
-    return _stacked_sums(tuple(jnp.broadcast_to(each, (size, each.shape[-1])) for each in vectors)), (
-        True,
-    ) * len(vectors)
+    members = tuple(jnp.broadcast_to(each, (size, each.shape[-1])) for each in vectors)
+    return _stacked_sums(members), (True,) * len(vectors)
 
 
 def any_of(*flags: Bool[Array, "..."]) -> tuple[Flag, ...]:

@@ -109,10 +109,10 @@ def moments(snapshot: Snapshot, mass: Vector) -> tuple[Compensated, Float[Array,
     """The mean, to twice the working precision, and the variance along each axis."""
     snapshot = lax.stop_gradient(snapshot)
     rough = dot(mass, snapshot.sites().points())
-    nearby = jnp.where(
-        mass[:, None] > 0, snapshot.sites(Compensated(rough, jnp.zeros_like(rough))).points(), 0
-    )
-    rest, square = jnp.split(dot(mass, jnp.hstack([nearby, nearby**2])), 2)
+    nearby = snapshot.sites(Compensated(rough, jnp.zeros_like(rough))).points()
+    nearby = jnp.where(mass[:, None] > 0, nearby, 0)
+    rest = dot(mass, nearby)
+    square = dot(mass, nearby**2)
     return Compensated(rough, rest), jnp.maximum(square - rest**2, 0)
 
 

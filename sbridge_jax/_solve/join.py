@@ -15,18 +15,18 @@ from .._inputs.failures import Fault, Verdict
 from .._inputs.snapshots import Snapshot
 from .._jax import hardware
 from .._jax.alike import map_alike
-from .._numerics.arrays import Vector
-from .._references.base import Reference, Segment, Solved, Unbalanced
-from .._references.markov import Markov
-from .._solver.driver import solve_symmetric, solve_system
+from .._numerics.arrays import Flag, Vector
+from .._references.base import Posed, Reference, Segment, Solved, Unbalanced
+from .._solver.driver import solve_system
 from .._solver.implicit.rule import FixedPoint, implicit_potentials, nan_derivative_if, optimal_value
 from .._solver.loop import Solution
 from .._solver.options import MOST_STEPS, option_faults, status_faults
 from .._solver.stopping import Settings
+from .._solver.systems.base import System
 from .problem import Problem
 
 
-class _Outcome(NamedTuple):
+class Outcome(NamedTuple):
     """Of one segment."""
 
     solved: Solved
@@ -35,65 +35,67 @@ class _Outcome(NamedTuple):
     verdict: Verdict
 
 
+class Task(NamedTuple):
+    """One segment, on its way to the loop and back."""
+
+    posed: Posed
+    invalid: Verdict
+    snapshots: int
+
+    @staticmethod
+    def of(reference: Reference, segment: Segment, faults: list[Fault]) -> "Task":
+        posed = reference.pose(segment)
+        return Task(posed, Verdict.of([*faults, *posed.faults]), len(segment.snapshots))
+
+    def for_loop(self, settings: Settings) -> tuple[System, Settings]:
+        # A member with invalid input must not keep its batch waiting.
+        max_steps = jnp.where(self.invalid.failed, 1, jnp.minimum(settings.max_steps, MOST_STEPS))
+        return lax.stop_gradient((self.posed.system, dataclasses.replace(settings, max_steps=max_steps)))
+
+    def solve(self, settings: Settings, start: Start | None, throw: bool) -> Outcome:
+        warm = None
+        if start is not None:
+            # Potentials change least with epsilon in units of cost.
+            temperature = self.posed.temperature
+            ratio = start.temperature / temperature
+            warm = lax.stop_gradient(tuple((part * ratio).astype(temperature.dtype) for part in start.potentials))
+        return self.outcome(solve_system(*self.for_loop(settings), warm), jnp.array(False), throw)
+
+    def outcome(self, solution: Solution, settled: Flag, throw: bool) -> Outcome:
+        """The loop's answer, given its derivatives and read. `settled` is `FixedPoint`'s."""
+        system, temperature, _, read = self.posed
+        solution = solution._replace(error=jnp.where(self.invalid.failed, jnp.inf, solution.error))
+        verdict = self.invalid.then(status_faults(solution.status))
+        fixed_point = FixedPoint(solution.potentials, solution.steps, verdict.failed, settled, throw)
+        potentials = implicit_potentials(system, fixed_point)
+        solved = read(potentials, optimal_value(system, fixed_point, temperature))
+        for law, ends in lax.stop_gradient(solved.intervals):
+            verdict = verdict.then(law.doubts(ends))
+        return Outcome(solved, solution, Start(potentials[: self.snapshots], temperature), verdict)
+
+
 @hardware.placed
 @eqx.filter_jit
 def solve_problem(
-    problem: Problem, settings: Settings, starts: list[Start] | None, throw: bool, symmetric: bool
+    problem: Problem, settings: Settings, starts: list[Start] | None, throw: bool
 ) -> tuple[Bridge, Verdict]:
-    """The bridge, and the verdict that the caller must enforce. A `symmetric` one joins a snapshot to itself."""
+    """The bridge, and the verdict that the caller must enforce."""
     problem, faults = problem.checked()
     faults += option_faults(settings)
     segments = problem.reference.segments(problem.whole())
     if starts is not None and len(starts) != len(segments):
         raise ValueError("init must come from the same kind of problem: inertial or soft, or neither.")
 
-    def solve_segment(item: tuple[Segment, Start | None]) -> _Outcome:
-        return _solve_segment(problem.reference, *item, settings, faults, throw, symmetric)
+    def solve_segment(item: tuple[Segment, Start | None]) -> Outcome:
+        segment, start = item
+        return Task.of(problem.reference, segment, faults).solve(settings, start, throw)
 
     outcomes = map_alike(solve_segment, list(zip(segments, starts or [None] * len(segments), strict=True)))
     verdict = Verdict.first_of([outcome.verdict for outcome in outcomes])
     return _bridge(problem, outcomes, verdict, throw), verdict
 
 
-def _solve_segment(
-    reference: Reference,
-    segment: Segment,
-    start: Start | None,
-    settings: Settings,
-    faults: list[Fault],
-    throw: bool,
-    symmetric: bool,
-) -> _Outcome:
-    system, temperature, own_faults, read = reference.pose(segment)
-    invalid = Verdict.of([*faults, *own_faults])
-    warm = None
-    if start is not None:
-        # Potentials change least with epsilon in units of cost.
-        warm = tuple(
-            (part * (start.temperature / temperature)).astype(temperature.dtype) for part in start.potentials
-        )
-    # A member with invalid input must not keep its batch waiting.
-    max_steps = jnp.where(invalid.failed, 1, jnp.minimum(settings.max_steps, MOST_STEPS))
-    fixed, settings, warm = lax.stop_gradient(
-        (system, dataclasses.replace(settings, max_steps=max_steps), warm)
-    )
-    if symmetric:
-        assert isinstance(reference, Markov)
-        solution, settled = solve_symmetric(fixed, settings, reference.symmetric)
-    else:
-        solution, settled = solve_system(fixed, settings, warm), jnp.array(False)
-    solution = solution._replace(error=jnp.where(invalid.failed, jnp.inf, solution.error))
-    verdict = invalid.then(status_faults(solution.status))
-
-    fixed_point = FixedPoint(solution.potentials, solution.steps, verdict.failed, settled, throw)
-    potentials = implicit_potentials(system, fixed_point)
-    solved = read(potentials, optimal_value(system, fixed_point, temperature))
-    for law, ends in lax.stop_gradient(solved.intervals):
-        verdict = verdict.then(law.doubts(ends))
-    return _Outcome(solved, solution, Start(potentials[: len(segment.snapshots)], temperature), verdict)
-
-
-def _bridge(problem: Problem, outcomes: list[_Outcome], verdict: Verdict, throw: bool) -> Bridge:
+def _bridge(problem: Problem, outcomes: list[Outcome], verdict: Verdict, throw: bool) -> Bridge:
     parts = [outcome.solved for outcome in outcomes]
     solutions = [outcome.solution for outcome in outcomes]
     intervals = tuple(interval for part in parts for interval in part.intervals)
@@ -120,11 +122,9 @@ def _bridge(problem: Problem, outcomes: list[_Outcome], verdict: Verdict, throw:
         "clock": problem.times,
         "throw": throw,
     }
-    return (
-        MarkovBridge(**fields)
-        if parts[0].hidden is None
-        else InertialBridge(**fields, hidden=parts[0].hidden)
-    )
+    if parts[0].hidden is None:
+        return MarkovBridge(**fields)
+    return InertialBridge(**fields, hidden=parts[0].hidden)
 
 
 def _with_mass(snapshot: Snapshot, mass: Vector) -> Snapshot:

@@ -51,7 +51,7 @@ def solve(
     """
     problem = as_problem(marginals, reference, times).sized()
     settings = make_settings(problem.dtype, method, tol, max_steps, history, progress)
-    bridge, verdict = solve_problem(problem, settings, _starts_from(init, problem), throw, False)
+    bridge, verdict = solve_problem(problem, settings, _starts_from(init, problem), throw)
     if not throw:
         return bridge
     checked = verdict.enforce(unchecked := _outputs(bridge))

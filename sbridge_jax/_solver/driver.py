@@ -6,7 +6,6 @@ Nothing here is differentiable.
 import dataclasses
 import functools
 import math
-import os
 from typing import Any
 
 import jax
@@ -19,16 +18,15 @@ from .._inputs.failures import Status
 from .._jax import control
 from .._jax.batching import batch_max
 from .._numerics.arrays import Count, Flag, Scalar, choose
-from .lbfgs import LBFGS
 from .loop import SCALE_RATIO, Schedule, Solution, iterate
-from .methods import Nesterov, Symmetric
+from .methods import Symmetric
 from .stopping import OUT_OF_RANGE, Settings
-from .systems.base import Potentials, System
+from .systems.base import CoarseLevel, Potentials, System
 
 _EASY_SPREAD = 30.0  # a log kernel of this typical size is solved quickly from zero
 _MOST_STAGES = 40  # 4⁴⁰ is within float32's range
-_COARSE_TOL = 1e-4  # merging the sites leaves a larger error, but not in the modes that are slow to mend
-_COARSE_STEPS = 2000  # they cost about as much as thirty of the whole problem's
+_COARSE_TOL = 1e-3  # merging the sites leaves a larger error anyway
+_COARSE_STEPS = 200  # they cost about as much as three of the whole problem's
 _SYMMETRIC_STEPS = 60  # each leaves at most 0.4 of the error, so these reach any tolerance from any start
 _RETRY_TERMS = 2**24  # the most numbers held at once by members that need a kernel of their own
 
@@ -58,31 +56,27 @@ def _solve_one(batched: Any, system: System, settings: Settings, start: Potentia
     iteration = system.iteration(batched)
     zeros = iteration.zero_potentials()
     one = jnp.ones((), zeros[0].dtype)
-    hottest = one
+    highest = one
     if settings.method.anneal:
         spread = jnp.sqrt(jnp.abs(system.summary.variance))
-        hottest = jnp.where(settings.max_steps > 1, _stage_above(spread / _EASY_SPREAD), 1)
+        highest = jnp.where(settings.max_steps > 1, _stage_above(spread / _EASY_SPREAD), 1)
     if start is not None:
-        restart = jnp.where(settings.max_steps > 2, hottest, 1)
-        return iterate(iteration, settings, start + zeros[len(start) :], Schedule(one, one, restart))
+        restart = jnp.where(settings.max_steps > 2, highest, 1)
+        return iterate(iteration, settings, start + zeros[len(start) :], Schedule(one, last=one, restart=restart))
     if settings.method.anneal and (coarse := iteration.coarsened()):
-        # The coarse level takes the place of the stages at which the noise is wider than a cluster.
-        handover = batch_max(jnp.minimum(_stage_above(coarse.cluster_variance / 2), hottest))
-        tol = jnp.full_like(settings.tol, float(os.environ.get("T", _COARSE_TOL)))
-        rough = Settings(
-            LBFGS() if os.environ.get("L") else Nesterov(),
-            tol,
-            tol,
-            jnp.where(settings.max_steps > 1, jnp.int32(_COARSE_STEPS), 1),
-        )
-        schedule = Schedule(jnp.maximum(hottest, handover), handover, handover)
-        solution = iterate(coarse.iteration, rough, coarse.iteration.zero_potentials(), schedule)
-        if os.environ.get("D"):
-            jax.debug.print("[{}]", solution.steps)
-        return iterate(
-            iteration, settings, coarse.prolong(solution.potentials, handover), Schedule(handover, one, one)
-        )
-    return iterate(iteration, settings, zeros, Schedule(hottest, one, one))
+        start, handover = _coarse_start(coarse, settings, highest)
+        return iterate(iteration, settings, start, Schedule(first=handover, last=one, restart=None))
+    return iterate(iteration, settings, zeros, Schedule(first=highest, last=one, restart=None))
+
+
+def _coarse_start(coarse: CoarseLevel, settings: Settings, highest: Scalar) -> tuple[Potentials, Scalar]:
+    """A start, and its epsilon scale. It takes the place of stages whose noise is wider than a cluster."""
+    handover = batch_max(jnp.minimum(_stage_above(coarse.cluster_variance / 2), highest))
+    tol = jnp.maximum(settings.tol, _COARSE_TOL)
+    rough = Settings(settings.method, tol, eased_tol=tol, max_steps=jnp.minimum(settings.max_steps, _COARSE_STEPS))
+    schedule = Schedule(first=jnp.maximum(highest, handover), last=handover, restart=None)
+    solution = iterate(coarse.iteration, rough, coarse.iteration.zero_potentials(), schedule)
+    return coarse.prolong(solution.potentials, handover), handover
 
 
 def _stage_above(scale: Scalar) -> Scalar:
@@ -100,7 +94,8 @@ def _solve_batch(size: int, batched: list[Any], *problem: Any) -> tuple[Solution
     """Members that share a kernel sweep on one copy. Those that leave its range try again on their own."""
     axes = jax.tree.map(lambda varies: 0 if varies else None, tuple(batched))
     solution = jax.vmap(functools.partial(_solve_one, batched[0]), axes)(*problem)
-    iteration = problem[0].iteration(batched[0])
+    member = jax.tree.map(lambda leaf, varies: leaf[0] if varies else leaf, problem[0], batched[0])
+    iteration = member.iteration(batched[0])
     if not iteration.covers_any_range:
         group = max(1, min(size, int(_RETRY_TERMS // iteration.terms)))
         pending = solution.status == OUT_OF_RANGE

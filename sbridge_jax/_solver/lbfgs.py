@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 
 from .._jax import hardware
 from .._numerics.arrays import Count, Flag, Scalar, Vector, choose, dot
-from .._numerics.logs import unit_mass
+from .._numerics.logs import log_mass, unit_mass
 from .methods import Method, Turn
 from .systems.base import Sweep
 
@@ -103,7 +103,9 @@ class LBFGS(Method):
         # On a plateau the slope does not change, and only ever longer moves get across.
         plateau = ~curved & (descent > 0)
         direction = jnp.where(plateau, 2 * last + step, direction)
-        radius = jnp.maximum(jnp.maximum(2 * jnp.abs(last), jnp.abs(sweep.step)), _LEAST_RADIUS)
+        # A light site may always move as far as would give it all of the mass.
+        radius = jnp.maximum(-log_mass(sweep.weight), _LEAST_RADIUS)
+        radius = jnp.maximum(radius, jnp.maximum(2 * jnp.abs(last), jnp.abs(sweep.step)))
         direction = direction.clip(-radius, radius)
         plain = turn.plain | (base.retreats == _GAVE_UP)
         direction = jnp.where(plain, sweep.step, direction)
@@ -117,7 +119,7 @@ class LBFGS(Method):
 
 
 def _updated(secants: _Secants, slot: Count, on_change: Vector, learns: Flag, forgets: Flag) -> _Secants:
-    """With the small matrices up to date, given the product of each vector with the y of the newest `slot`."""
+    """With the small matrices up to date, given each vector's product with the y of the newest `slot`."""
     moves, steps = on_change[0::2], on_change[1::2]
     curvature, stiffness = _entry(on_change, 2 * slot), _entry(on_change, 2 * slot + 1)
     new = np.arange(len(moves)) == slot
@@ -159,9 +161,8 @@ def _direction(secants: _Secants, on_gradient: Vector, sweep: Sweep) -> Vector:
     faint = sweep.weight < sweep.error**2
     direction = jnp.where(faint, 1, gain) * sweep.long_step
     for k in range(len(moves)):
-        direction += (
-            jnp.where(faint, back[k], gain * shares[k]) * vectors[2 * k + 1] - back[k] * vectors[2 * k]
-        )
+        s, z = vectors[2 * k], vectors[2 * k + 1]
+        direction += jnp.where(faint, back[k], gain * shares[k]) * z - back[k] * s
     # The model may point uphill, since the preconditioner changes. The step alone never does.
     slope = gain * sweep.slope + (gain * shares * steps - back * moves).sum()
     return jnp.where(slope < 0, direction, sweep.long_step)

@@ -11,10 +11,10 @@ Members of a batch that have finished hold themselves still. JAX would copy the 
 """
 
 import functools
-import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
@@ -32,7 +32,7 @@ SCALE_RATIO = 4.0  # from one stage to the next
 
 # The diagonal costs a sweep or two. A quick solve should not pay, nor an early stage of any but a slow one.
 _ROUND = 8  # sweeps; a power of two
-_FIRST_ROUND = int(os.environ.get("F", 4))
+_FIRST_ROUND = 4
 _SLOW = 32
 
 
@@ -49,7 +49,7 @@ class Schedule(NamedTuple):
 
     first: Scalar
     last: Scalar
-    restart: Scalar  # where to go if the start proves poor. One that is `last` means nowhere
+    restart: Scalar | None  # where to go if the start proves poor
 
 
 class _Trial(NamedTuple):
@@ -92,7 +92,7 @@ def iterate(iteration: Iteration, settings: Settings, start: Potentials, schedul
             stage=iteration.absorb(unknown, scale),
             settings=settings,
             last_stage=batch_max(scale <= schedule.last),
-            may_restart=schedule.restart > schedule.last,
+            may_restart=jnp.array(False) if schedule.restart is None else schedule.restart > schedule.last,
             inner_iterations=hardware.inner_iterations(iteration.terms),
             meter=meter,
         )
@@ -131,12 +131,13 @@ def _next_anchor(
 ) -> _Anchor:
     lowering = due & (progress.status == LOWER_SCALE)
     restarting = due & (progress.status == RESTART)
+    highest = schedule.first if schedule.restart is None else schedule.restart
     one_step_left = progress.steps + 1 >= settings.max_steps
     lower = jnp.where(one_step_left, schedule.last, reached.scale / SCALE_RATIO)
-    scale = jnp.where(lowering, lower, jnp.where(restarting, schedule.restart, reached.scale))
+    scale = jnp.where(lowering, lower, jnp.where(restarting, highest, reached.scale))
     # In units of cost the answer is nearly linear in the scale, so extrapolate from the last two.
     answer = reached.unknown * reached.scale
-    has_two = reached.scale < jnp.maximum(schedule.first, schedule.restart)
+    has_two = reached.scale < highest
     trend = jnp.where(lowering & has_two, answer - reached.previous, 0)
     return _Anchor(
         (answer + trend / SCALE_RATIO) / scale, scale, jnp.where(lowering, answer, reached.previous)
@@ -171,6 +172,7 @@ class _Sweeps(NamedTuple):
             def going(tick: Count, now: _Round) -> Flag:
                 return _sweeping(now.trial) & (now.form == form) & ((tick == first) | ~self._ends_round(tick))
 
+            @jax.named_scope("sweeps")
             def repeat(apply: Callable, now: _Round) -> tuple[Count, _Round]:
                 return control.counted_loop(
                     going, functools.partial(step, apply), first, now, self.inner_iterations

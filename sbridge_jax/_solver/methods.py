@@ -1,14 +1,12 @@
 """How the next trial follows from a sweep. A method changes the speed, never the answer."""
 
 import abc
-import os
 from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
 
-from .._numerics.arrays import Count, Flag, Scalar, Vector, choose
-from .._numerics.reductions import total
+from .._numerics.arrays import Count, Flag, Vector
 from .systems.base import Sweep
 
 
@@ -58,27 +56,6 @@ class Sinkhorn(Method):
 
     def move(self, memory: None, sweep: Sweep, turn: Turn) -> tuple[Vector, None]:
         return sweep.step, None
-
-
-class Nesterov(Method):
-    """The plain step with momentum, which starts afresh whenever it points uphill. For coarse levels.
-
-    It takes more sweeps than `LBFGS`, and compiles to a fraction of the size.
-    """
-
-    anneal: ClassVar[bool] = True
-    uses_diagonal: ClassVar[bool] = False
-
-    def start(self, unknown: Vector) -> tuple[Vector, Scalar]:
-        return jnp.zeros_like(unknown), jnp.zeros_like(unknown[0])
-
-    def move(self, memory: tuple[Vector, Scalar], sweep: Sweep, turn: Turn) -> tuple[Vector, Any]:
-        push, age = memory
-        velocity = sweep.step + push
-        restart = turn.first | turn.plain | (total(sweep.gradient * velocity) > 0)
-        age = jnp.where(restart, 0, age + 1)
-        push = age / (age + 3) * (velocity + float(os.environ.get("G", 0)) * sweep.step)
-        return sweep.step + push, choose(turn.counts, (push, age), memory)
 
 
 # A plain step would turn each mode of the error into -λ times itself, with λ in [0, 1]. A share s of it

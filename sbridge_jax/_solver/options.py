@@ -48,7 +48,12 @@ def make_settings(
         max_steps = np.int32(min(max_steps, MOST_STEPS))
     rows = max(int(max_steps), 1) if history else 0
     return Settings(
-        method, jnp.asarray(tol), jnp.asarray(eased), jnp.asarray(max_steps, jnp.int32), rows, progress
+        method=method,
+        tol=jnp.asarray(tol),
+        eased_tol=jnp.asarray(eased),
+        max_steps=jnp.asarray(max_steps, jnp.int32),
+        history=rows,
+        progress=progress,
     )
 
 

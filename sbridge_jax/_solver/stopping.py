@@ -1,6 +1,5 @@
 """When a stage ends, and when a solve does."""
 
-import os
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -92,16 +91,9 @@ def judge(
     lost_in_noise = hopeless & (least_error <= _NOISE_FLOOR * sweep.noise) & ~within
 
     stage_tol = jnp.maximum(
-        jnp.minimum(
-            _STAGE_TOL,
-            (_STAGE_EASING if settings.method.uses_diagonal else float(os.environ.get("E", 10)))
-            * settings.tol,
-        ),
-        _NOISE_MARGIN * sweep.noise,
+        jnp.minimum(_STAGE_TOL, _STAGE_EASING * settings.tol), _NOISE_MARGIN * sweep.noise
     )
-    stage_over = (sweep.error <= stage_tol) | (
-        before.stage_steps >= (_STAGE_STEPS if settings.method.uses_diagonal else 1000)
-    )
+    stage_over = (sweep.error <= stage_tol) | (before.stage_steps >= _STAGE_STEPS)
     stage_over |= steps + 1 >= settings.max_steps
 
     sweeping = (before.status == SWEEP) & sweep.exact

@@ -54,13 +54,13 @@ def outputs(kind, vector, **options):
 first = jax.jit(jax.jacrev(functools.partial(outputs, "matrix")))
 
 
-def differences(function, vector):
+def differences(function, vector, mass_step=1e-8):
     """One-sided, so that they lead into empty cells, and of second order."""
     x, y, a, b, e = parts(vector)
     steps = np.concatenate(
         [
             np.full(6, 1e-5 * min(e**0.5, 1e4 * e)),
-            np.repeat([a.sum(), b.sum()], 3) * (1e-8 if e < 1e3 else 1e-5),
+            np.repeat([a.sum(), b.sum()], 3) * (mass_step if e < 1e3 else 1e-5),
             [e * 1e-5],
         ]
     )
@@ -108,7 +108,8 @@ def test_first_derivatives(dtype, kind, mode):
 @functools.cache
 def expected_second(case):
     with jax.enable_x64(True):
-        return differences(lambda at: np.asarray(first(jnp.asarray(at))), flat(VARIANTS[case]))
+        # A shorter step would magnify the first derivative's own error past the test's tolerance.
+        return differences(lambda at: np.asarray(first(jnp.asarray(at))), flat(VARIANTS[case]), 1e-6)
 
 
 @pytest.mark.parametrize(

@@ -5,16 +5,17 @@ import abc
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from ..._inputs.sites import Sites
 from ..._numerics.arrays import Scalar, Vector, dot
-from ..._numerics.reductions import largest
+from ..._numerics.reductions import largest, total
 from ..._numerics.sampling import inverse_cdf
 from ..._numerics.tiles import map_tiles
 from ..base import Kernel, Summary
-from .entries import Points, log_gaussian, with_columns
+from .entries import FEW_AXES, Points, log_gaussian
 
 
 class Gaussian(Kernel):
@@ -58,7 +59,8 @@ class Gaussian(Kernel):
 def _summary(x: Float[Array, "n d"], y: Float[Array, "m d"], a: Vector, b: Vector) -> Summary:
     x_mean, x_covariance, x_farthest = spread_of(x, a)
     y_mean, y_covariance, y_farthest = spread_of(y, b)
-    mean = -(((x_mean - y_mean) ** 2).sum() + jnp.trace(x_covariance + y_covariance)) / 2
+    gap = x_mean - y_mean
+    mean = -(np.eye(len(gap), dtype=gap.dtype) * (jnp.outer(gap, gap) + x_covariance + y_covariance)).sum() / 2
     return Summary(
         mean=mean,
         variance=(x_covariance * y_covariance).sum(),
@@ -70,8 +72,10 @@ def _summary(x: Float[Array, "n d"], y: Float[Array, "m d"], a: Vector, b: Vecto
 
 def spread_of(points: Points, mass: Vector) -> tuple[Array, Array, Scalar]:
     """The mean, the covariance, and the largest square norm of a point with mass."""
-    widened = with_columns(points, 1)
-    products = dot(widened.T * mass[None], widened)
-    mean = products[-1, :-1]
+    weighted = mass[:, None] * points
+    mean = total(weighted)
+    # In few dimensions sums fuse with their neighbours, and so do their derivatives. A product would not.
+    few = points.shape[1] <= FEW_AXES
+    products = total(weighted[:, :, None] * points[:, None]) if few else dot(weighted.T, points)
     farthest = largest(jnp.where(mass > 0, (points**2).sum(axis=1), 0))
-    return mean, products[:-1, :-1] - jnp.outer(mean, mean), farthest
+    return mean, products - jnp.outer(mean, mean), farthest

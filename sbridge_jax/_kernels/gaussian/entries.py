@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from ..._jax import control
+from ..._jax import control, hardware
 from ..._jax.batching import batch_max
 from ..._numerics.arrays import Flag, dot
 from ..._numerics.reductions import any_of
@@ -56,6 +56,9 @@ def by_differences(x: Points, y: Points) -> Entries:
     if x.shape[1] <= FEW_AXES:
         first, *others = ((x[:, k, None] - y[None, :, k]) ** 2 for k in range(x.shape[1]))
         return -sum(others, first) / 2
+    if hardware.sizes().waits_for_host:
+        # An accelerator's compiler fuses this, and never holds the differences.
+        return -((x[:, None] - y[None]) ** 2).sum(axis=2) / 2
 
     # A few axes at a time, added in place: memory is reserved for this even when it does not run.
     def in_groups(points: Points) -> Array:

@@ -24,30 +24,43 @@ from jaxtyping import Array, Float
 
 from ..._jax import control
 from ..._jax.batching import batch_max
-from ..._numerics.arrays import Count, Flag, Scalar, dot, einsum
+from ..._numerics.arrays import Count, Flag, Scalar, Vector, einsum
 from ..._numerics.logs import LOG_ZERO, headroom
 from ..._numerics.reductions import largest
 from ..._numerics.tiles import map_tiles
 
 Lines = Float[Array, "_ lines"]
 Axis = Float[Array, " _"]
+Matrix = Float[Array, "_ _"]  # from the input's axis to the output's
 Counts = tuple[int, int]  # of blocks on the output's axis and on the input's
 
 
-def plain_pass(values: Lines, x: Axis, y: Axis) -> tuple[Lines, Flag]:
-    """The pass as one product, and whether underflow may have cost it a digit."""
-    # Both factors are lifted into the upper half of the exponent's range, which would otherwise go unused.
-    info = jnp.finfo(values.dtype)
-    lift = 2.0 ** ((info.maxexp - len(y).bit_length() - 1) // 2)
+def plain_matrix(x: Axis, y: Axis) -> Matrix:
+    return _lifted_exp(-((y[:, None] - x[None]) ** 2) / 2)
 
-    def lifted_exp(exponent: Array) -> Array:
-        half = jnp.exp(exponent / 2)
-        return half * lift * half
 
-    top = largest(values)[None]
-    totals = dot(lifted_exp(values - top).T, lifted_exp(-((y[:, None] - x[None]) ** 2) / 2)).T
-    underflows = -largest(-totals.ravel()) < len(y) * lift * float(info.tiny / info.eps)
-    return top + 2 * jnp.log(jnp.sqrt(totals) / lift), underflows
+def plain_pass(values: Vector, matrix: Matrix) -> tuple[Vector, Flag]:
+    """The pass as one product, and whether underflow may have cost it a digit.
+
+    `values` is flat, with this axis first. The result has it last.
+    """
+    # A lone line stays a vector, so that a batch of them is a matrix and needs no copy.
+    lines = values if len(values) == len(matrix) else values.reshape(len(matrix), -1)
+    top = largest(lines)[None]
+    totals = einsum("m...,mn->...n", _lifted_exp(lines - top), matrix)
+    info, lift = jnp.finfo(values.dtype), _lift(matrix)
+    underflows = -largest(-totals.ravel()) < len(matrix) * lift * float(info.tiny / info.eps)
+    return (top.T + 2 * jnp.log(jnp.sqrt(totals) / lift)).ravel(), underflows
+
+
+def _lift(factor: Array) -> float:
+    """Lifts both factors of a product into the upper half of the exponent's range, which would go unused."""
+    return 2.0 ** ((jnp.finfo(factor.dtype).maxexp - len(factor).bit_length() - 1) // 2)
+
+
+def _lifted_exp(exponent: Array) -> Array:
+    half = jnp.exp(exponent / 2)
+    return half * _lift(exponent) * half
 
 
 def first_exact(x: Axis, y: Axis, options: Sequence[Counts]) -> Count:

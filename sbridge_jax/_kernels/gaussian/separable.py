@@ -3,18 +3,19 @@
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.tree_util import Partial
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from ..._inputs.sites import Lattice
 from ..._jax import control, hardware
-from ..._jax.alike import scan_alike
+from ..._jax.alike import alike, scan_alike, stacked
 from ..._jax.batching import batch_max
 from ..._numerics.arrays import Count, Flag, Scalar, Vector
 from ..._numerics.logs import log_mass, unit_mass
@@ -24,7 +25,7 @@ from ..base import Variants, capped_ratio, plan_by_log_apply
 from ..logsum import with_mass
 from ..sweeper import Absorbed, CoarseProblem, PlanOperator, Rows, Sums, Sweeper
 from .base import Gaussian
-from .passes import Axis, Counts, Lines, first_exact, folded, gaussian_pass, in_runs, plain_pass
+from .passes import Axis, Counts, Lines, Matrix, first_exact, folded, gaussian_pass, in_runs, plain_matrix, plain_pass
 
 # Lengths of block to try in turn. Each is compiled, so the loop has the most and its derivatives the fewest.
 _WHOLE = 2**30
@@ -38,7 +39,16 @@ _LARGEST_PLAIN = 2**22  # entries of a plain pass's matrix. So long an axis near
 _MERGED = 4  # cells along each axis, in a coarse cell
 _WORTH_COARSENING = 2**14  # cells
 
-Pass = Callable[[Lines, Axis, Axis], Lines]
+
+class _Along(NamedTuple):
+    """One axis of a kernel."""
+
+    x: Axis
+    y: Axis
+    matrix: Matrix | None  # for a plain pass
+
+
+Pass = Callable[[Vector, _Along], Vector]  # it moves its axis from the front to the back
 
 
 class Separable(Gaussian):
@@ -57,7 +67,7 @@ class Separable(Gaussian):
 
     def _partial_sums(self, log_weight: Vector) -> list[Vector]:
         blocks = _BLOCKS if self.block is None else (self.block,)
-        return _along_axes(self, _exact_pass(_usable(self, blocks)), log_weight)
+        return _along_axes(_axes(self), _exact_pass(_usable(self, blocks)), log_weight)
 
     @property
     def working_size(self) -> int:
@@ -124,16 +134,18 @@ class AxisByAxis(Sweeper):
         def answer(row_sums: Vector) -> Vector:
             return rows.prox(row_sums).potential + log_a
 
-        def adaptive_pass(values: Lines, x: Axis, y: Axis) -> Lines:
-            if not self._tries_plain:
-                return folded(_exact_pass(blocks))(values, x, y)
-            passed, underflows = plain_pass(values, x, y)
-            return control.cond(
-                batch_max(underflows), folded(_exact_pass(blocks)), lambda *_: passed, values, x, y
-            )
+        def adaptive_pass(values: Vector, along: _Along) -> Vector:
+            exact = _exact_pass(blocks, fold=True)
+            if along.matrix is None:
+                return exact(values, along)
+            passed, underflows = plain_pass(values, along.matrix)
+            return control.cond(batch_max(underflows), lambda: exact(values, along), lambda: passed)
+
+        onward, back = _axes(kernel, self._tries_plain), _axes(kernel.transpose(), self._tries_plain)
+        both_ways = _both_ways(onward, back, answer)
 
         def adaptive(g: Vector) -> Sums:
-            return Sums.of_only_form(*_both_ways(kernel, adaptive_pass, g + log_b, answer))
+            return Sums.of_only_form(*both_ways(adaptive_pass, g + log_b))
 
         if not hardware.sizes().waits_for_host:
             return Absorbed.nothing(rows.mass, b, [adaptive], None)
@@ -142,13 +154,13 @@ class AxisByAxis(Sweeper):
         exact_form = first_blocked + _first_exact(kernel, blocks)
 
         def plain(g: Vector) -> Sums:
-            row_sums, row_underflows = _plain_sum(kernel, g + log_b)
-            column_sums, column_underflows = _plain_sum(kernel.transpose(), answer(row_sums))
+            row_sums, row_underflows = _plain_sum(onward, g + log_b)
+            column_sums, column_underflows = _plain_sum(back, answer(row_sums))
             exact = ~batch_max(row_underflows | column_underflows)
             return Sums(row_sums, column_sums, exact, jnp.where(exact, 0, exact_form))
 
         def blocked(form: int, block: int, g: Vector) -> Sums:
-            found = _both_ways(kernel, folded(_exact_pass([block])), g + log_b, answer)
+            found = both_ways(_exact_pass([block], fold=True), g + log_b)
             return Sums(*found, exact_form <= form, exact_form)
 
         forms = [functools.partial(blocked, *each) for each in enumerate(blocks, first_blocked)]
@@ -165,7 +177,8 @@ class AxisByAxis(Sweeper):
         log_weight = g + log_mass(b)
 
         def exact_sum(log_weight: Vector) -> Vector:
-            return _along_axes(kernel, _exact_pass((1,) if self.few_terms else _MEAN_BLOCKS), log_weight)[-1]
+            blocks = (1,) if self.few_terms else _MEAN_BLOCKS
+            return _along_axes(_axes(kernel), _exact_pass(blocks), log_weight)[-1]
 
         def exact_mean(values: Vector) -> Vector:
             return jax.jvp(exact_sum, (log_weight,), (values,))[1]
@@ -174,7 +187,7 @@ class AxisByAxis(Sweeper):
             ratio = capped_ratio(f + exact_sum(log_weight), a)
             return lambda values: ratio * exact_mean(values), ratio
         log_sums, plain_mean, underflows = jax.linearize(
-            functools.partial(_plain_sum, kernel), log_weight, has_aux=True
+            functools.partial(_plain_sum, _axes(kernel, plain=True)), log_weight, has_aux=True
         )
         underflows = batch_max(underflows)
         ratio = capped_ratio(f + control.cond(underflows, exact_sum, lambda _: log_sums, log_weight), a)
@@ -213,67 +226,83 @@ def _counts(x: Axis, y: Axis, block: int) -> Counts:
     return (-(-max(len(x), len(y)) // block),) * 2
 
 
-def _exact_pass(blocks: Sequence[int]) -> Pass:
-    def one_pass(values: Lines, x: Axis, y: Axis) -> Lines:
+def _exact_pass(blocks: Sequence[int], fold: bool = False) -> Pass:
+    def on_lines(values: Lines, x: Axis, y: Axis) -> Lines:
         return gaussian_pass(values, x, y, None, tuple(sorted({_counts(x, y, block) for block in blocks})))
+
+    def one_pass(values: Vector, along: _Along) -> Vector:
+        x, y, _ = along
+        return (folded(on_lines) if fold else on_lines)(values.reshape(len(y), -1), x, y).T.ravel()
 
     return one_pass
 
 
 def _first_exact(kernel: Separable, blocks: Sequence[int]) -> Count:
     """The index of the first length that is exact along every axis."""
+    indices = [first_exact(x, y, [_counts(x, y, block) for block in blocks]) for x, y, _ in _axes(kernel)]
+    return functools.reduce(jnp.maximum, indices)
+
+
+def _axes(kernel: Separable, plain: bool = False) -> list[_Along]:
     axes = zip(kernel.x.axes, kernel.y.axes, strict=True)
-    return functools.reduce(
-        jnp.maximum, [first_exact(x, y, [_counts(x, y, block) for block in blocks]) for x, y in axes]
-    )
+    return [_Along(x, y, plain_matrix(x, y) if plain else None) for x, y in axes]
 
 
-def _along_axes(kernel: Separable, one_pass: Pass, log_weight: Vector) -> list[Vector]:
-    """The log weights, and the log sums after each pass. A pass moves its axis from the front to the back."""
-
-    def advance(values: Vector, axes: tuple[Axis, Axis]) -> Vector:
-        x, y = axes
-        return one_pass(values.reshape(len(y), -1), x, y).T.ravel()
-
-    axes = list(zip(kernel.x.axes, kernel.y.axes, strict=True))
-    if kernel.x.shape == kernel.y.shape:
-        return scan_alike(advance, log_weight, axes)
-    return list(itertools.accumulate(axes, advance, initial=log_weight))
+def _keep_shape(axes: list[_Along]) -> bool:
+    return all(len(along.x) == len(along.y) for along in axes)
 
 
-def _plain_sum(kernel: Separable, log_weight: Vector) -> tuple[Vector, Flag]:
+def _along_axes(axes: list[_Along], one_pass: Pass, log_weight: Vector) -> list[Vector]:
+    """The log weights, and the log sums after each pass."""
+    if _keep_shape(axes):
+        return scan_alike(one_pass, log_weight, axes)
+    return list(itertools.accumulate(axes, one_pass, initial=log_weight))
+
+
+def _plain_sum(axes: list[_Along], log_weight: Vector) -> tuple[Vector, Flag]:
     """`Separable.log_sum` by plain products, and whether they may have underflowed."""
     underflows = jnp.array(False)
-    for x, y in zip(kernel.x.axes, kernel.y.axes, strict=True):
-        lines, here = plain_pass(log_weight.reshape(len(y), -1), x, y)
-        log_weight = lines.T.ravel()
+    for along in axes:
+        assert along.matrix is not None
+        log_weight, here = plain_pass(log_weight, along.matrix)
         underflows |= here
     return log_weight, underflows
 
 
-def _both_ways(
-    kernel: Separable, one_pass: Pass, log_weight: Vector, answer: Callable
-) -> tuple[Vector, Vector]:
-    """The log sums along the rows, and along the columns under the rows' `answer`. It is traced once if it can be."""
+def _both_ways(onward: list[_Along], back: list[_Along], answer: Callable) -> Callable[[Pass, Vector], tuple]:
+    """From log weights to the log sums along the rows, and along the columns under the rows' `answer`."""
 
-    def one_way(log_weight: Vector, kernel: Separable) -> tuple[Vector, Vector]:
-        log_sums = _along_axes(kernel, one_pass, log_weight)[-1]
-        return answer(log_sums), log_sums
+    def unrolled(one_pass: Pass, log_weight: Vector) -> tuple[Vector, Vector]:
+        row_sums = _along_axes(onward, one_pass, log_weight)[-1]
+        return row_sums, _along_axes(back, one_pass, answer(row_sums))[-1]
 
-    if kernel.x.shape == kernel.y.shape and len(kernel.x.axes) > 1:
-        directions = jax.tree.map(lambda *both: jnp.stack(both), kernel, kernel.transpose())
-        return tuple(control.scan(one_way, log_weight, directions)[1])
-    log_weight, row_sums = one_way(log_weight, kernel)
-    return row_sums, _along_axes(kernel.transpose(), one_pass, log_weight)[-1]
+    if len(onward) == 1 or not _keep_shape(onward):
+        return unrolled
+    # The passes repeat their shapes, so one period of them is traced and looped over.
+    passes = onward + back
+    period = 1 if all(alike(along, onward[0]) for along in onward) else len(onward)
+    periods = stacked([passes[first : first + period] for first in range(0, len(passes), period)])
+    count = len(passes) // period
+
+    def looped(one_pass: Pass, log_weight: Vector) -> tuple[Vector, Vector]:
+        def advance(sums: tuple[Vector, Vector], item: tuple[Flag, list[_Along]]) -> tuple[tuple, None]:
+            row_sums, values = sums
+            turning, axes = item
+            row_sums = jnp.where(turning, values, row_sums)
+            values = jnp.where(turning, answer(values), values)
+            return (row_sums, functools.reduce(one_pass, axes, values)), None
+
+        return control.scan(advance, (log_weight, log_weight), (np.arange(count) == count // 2, periods))[0]
+
+    return looped
 
 
 def _merged_axes(lattice: Lattice) -> tuple[Lattice, Vector]:
     """The coarse lattice, and for each axis about the variance within a coarse cell."""
     groups = [in_runs(axis, _MERGED) for axis in lattice.axes]
     gaps = jnp.stack([(axis[-1] - axis[0]) / len(axis) for axis in lattice.axes])
-    return Lattice(tuple((group[:, 0] + group[:, -1]) / 2 for group in groups)), gaps**2 * (
-        _MERGED**2 - 1
-    ) / 12
+    centres = Lattice(tuple((group[:, 0] + group[:, -1]) / 2 for group in groups))
+    return centres, gaps**2 * (_MERGED**2 - 1) / 12
 
 
 def _merged_cells(shape: tuple[int, ...], values: Vector) -> Vector:

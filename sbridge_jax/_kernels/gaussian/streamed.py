@@ -1,5 +1,6 @@
 """A Gaussian kernel too large to hold. Memory is linear in the number of points, also in derivatives."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -10,11 +11,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from ..._inputs.sites import Scatter, Sites
-from ..._jax import hardware
-from ..._jax.alike import map_alike
+from ..._jax import control, hardware
+from ..._jax.alike import alike, map_alike, stacked
 from ..._jax.batching import batch_max, pooled
-from ..._numerics.arrays import Scalar, Vector, dot
-from ..._numerics.logs import unit_mass
+from ..._numerics.arrays import Count, Scalar, Vector, dot
+from ..._numerics.logs import log_mass, unit_mass
 from ..._numerics.reductions import any_of
 from ..base import Variants, capped_ratio, plan_by_log_apply
 from ..dense import Absorbing, Scaling
@@ -23,7 +24,7 @@ from .base import Gaussian
 from .blocks import LEAF, Order, centroids, in_blocks, tree_order
 from .entries import FEW_AXES, Points, cancels, widened
 from .pointwise import Pointwise
-from .strips import Form, Strips, shares_to_keep
+from .strips import NARROW, Form, Strips, can_skip
 
 _MOST_SHARED = 2**28  # entries of a kernel that a batch holds in common
 # What strips leave out is at most eps of a column's mass. Beside this much more, that hardly shows.
@@ -57,23 +58,24 @@ class Streamed(Gaussian):
     def variants(self) -> Variants:
         if not hardware.sizes().waits_for_host:
             return Variants.only(self)
-        index, ways = _ways_to_compute(self)
-        return Variants(index, tuple(Streamed(self.x, self.y, self.orders, Form(1.0, way)) for way in ways))
+        index, forms = _whole_forms(self)
+        return Variants(index, tuple(dataclasses.replace(self, form=form) for form in forms))
 
     def sweeper(self, shared: bool) -> Sweeper:
         return Scaling(self) if shared and math.prod(self.shape) <= _MOST_SHARED else Streaming(self)
 
 
-def _ways_to_compute(kernel: Streamed) -> Variants:
-    """The values of `Form.by_product`."""
+def _whole_forms(kernel: Streamed) -> Variants:
+    """Forms that keep every block."""
     x, y = kernel.x.points(), kernel.y.points()
+    by_differences = Form(share=1.0, by_product=False)
     if x.shape[1] <= FEW_AXES:
-        return Variants.only(False)
-    return Variants(cancels(x, widened(y)).astype(jnp.int32), (True, False))
+        return Variants.only(by_differences)
+    return Variants(cancels(x, widened(y)).astype(jnp.int32), (Form(1.0, by_product=True), by_differences))
 
 
 class Streaming(Sweeper):
-    """One exponential of each strip serves both directions, unless a column is starved of mass."""
+    """Sweeps strip by strip, in the log domain."""
 
     kernel: Streamed
     covers_any_range: ClassVar[bool] = True
@@ -84,37 +86,14 @@ class Streaming(Sweeper):
 
     def absorb(self, g: Vector, scale: Scalar, rows: Rows, b: Vector) -> Absorbed:
         kernel = self.kernel.tempered(scale)
-        shares = shares_to_keep(kernel.y.points())
-        way, ways = _ways_to_compute(kernel)
-        # The last form takes a second pass for the columns, which is exact also where one is starved.
-        second_pass = len(shares) * len(ways)
-        eps = jnp.finfo(b.dtype).eps
-        careful = Form(shares[-1], None if shares[-1] is None else ways[-1])
-
-        def sweep(index: int, form: Form, g: Vector) -> Sums:
-            row_sums, marginal, needed = kernel.strips(form).sweep(g, b, rows)
-            ratio = jnp.where(b > 0, marginal / unit_mass(b), 1)
-            too_narrow = sum((needed > share for share in shares[:-1] if share), jnp.int32(0))
-            cheapest = way * len(shares) + too_narrow
-            next_form = jnp.where(batch_max(any_of(ratio < _STARVED * eps)[0]), second_pass, cheapest)
-            if index == second_pass:
-                f = rows.prox(row_sums).potential
-                column_sums = kernel.transpose().strips(careful).log_sum(f, rows.mass)
-                return Sums(row_sums, column_sums, jnp.array(True), next_form)
-            exact = (way <= index // len(shares)) & (too_narrow <= index % len(shares))
-            # The marginal is at most this, so a starved column's step cannot overshoot.
-            return Sums(row_sums, jnp.log(jnp.maximum(ratio, eps)) - g, exact, next_form)
-
-        forms = [Form(share, each) for each in ways for share in shares] + [careful]
-        sweeps = [functools.partial(sweep, index, form) for index, form in enumerate(forms)]
-        return Absorbed.nothing(
-            rows.mass, b, sweeps, lambda f, g: kernel.strips().squares(f, g, rows.mass, b)
-        )
+        on_accelerator = hardware.sizes().waits_for_host
+        sweeps = (_fixed_sweeps if on_accelerator else _adaptive_sweeps)(kernel, rows, b)
+        return Absorbed.nothing(rows.mass, b, sweeps, lambda f, g: _squares(kernel, f, g, rows.mass, b))
 
     def plan_operator(self, f: Vector, g: Vector, a: Vector, b: Vector) -> PlanOperator:
         onward, back = self.kernel.strips(), self.kernel.transpose().strips()
-        row_ratios = capped_ratio(f + onward.log_sum(g, b), a)
-        column_ratios = capped_ratio(g + back.log_sum(f, a), b)
+        row_ratios = capped_ratio(f + onward.log_sum(g, b)[0], a)
+        column_ratios = capped_ratio(g + back.log_sum(f, a)[0], b)
 
         def round_trip(values: Vector, weights: Vector) -> Vector:
             return back.round_trip(f, a, b * weights * column_ratios**2, values) / unit_mass(a)
@@ -124,7 +103,7 @@ class Streaming(Sweeper):
             columns=lambda values: column_ratios * back.mean(f, a, values),
             ratios=(row_ratios, column_ratios),
             round_trip=round_trip,
-            diagonal=lambda weights: back.squares(g, f, b * weights, a),
+            diagonal=lambda weights: _squares(self.kernel.transpose(), g, f, b * weights, a),
         )
 
     def coarsened(self, a: Vector, b: Vector) -> CoarseProblem:
@@ -133,14 +112,79 @@ class Streaming(Sweeper):
         row_weights, column_weights = pooled((a, b), (x, y))
         row_centres, merge_rows, row_variance = _clusters(x, row_order, row_weights)
         column_centres, merge_columns, column_variance = _clusters(y, column_order, column_weights)
-        orders = column_order, jnp.arange(row_centres.size, dtype=jnp.int32)
         return CoarseProblem(
             sweeper=Absorbing(Pointwise(row_centres, column_centres), None),
-            prolongation=Streamed(self.kernel.y, row_centres, orders),
+            prolongation=Pointwise(self.kernel.y, row_centres),
             merge_rows=merge_rows,
             merge_columns=merge_columns,
             cluster_variance=row_variance + column_variance,
         )
+
+
+def _adaptive_sweeps(kernel: Streamed, rows: Rows, b: Vector) -> list[Callable]:
+    """For a CPU, where exponentials are dear: one pass serves both ways, unless a column is starved."""
+    eps = jnp.finfo(b.dtype).eps
+
+    def next_form(log_ratio: Vector) -> Count:
+        (starved,) = any_of((b > 0) & (log_ratio < math.log(_STARVED * eps)))
+        return batch_max(starved).astype(jnp.int32)
+
+    def one_pass(g: Vector) -> Sums:
+        row_sums, marginal = kernel.strips().sweep(g, b, rows)
+        # The marginal is at most this, so a starved column's step cannot overshoot.
+        log_ratio = jnp.log(jnp.where(b > 0, marginal / unit_mass(b), 1).clip(min=eps))
+        return Sums(row_sums, log_ratio - g, jnp.array(True), next_form(log_ratio))
+
+    def two_passes(g: Vector) -> Sums:
+        row_sums, column_sums, _ = _both_ways(kernel, rows, b)(Form(), g)
+        return Sums(row_sums, column_sums, jnp.array(True), next_form(g + column_sums))
+
+    return [one_pass, two_passes]
+
+
+def _fixed_sweeps(kernel: Streamed, rows: Rows, b: Vector) -> list[Callable]:
+    """For an accelerator, where branches are dear: two passes, in which every strip has one width."""
+    exact_whole, whole = _whole_forms(kernel)
+    narrow = [whole[0]._replace(share=NARROW)] if can_skip(kernel.y.points()) else []
+    both_ways = _both_ways(kernel, rows, b)
+
+    def sweep(index: int, form: Form, g: Vector) -> Sums:
+        row_sums, column_sums, needed = both_ways(form, g)
+        cheapest = exact_whole
+        if narrow:
+            cheapest = jnp.where((needed <= NARROW) & (exact_whole == 0), 0, 1 + exact_whole)
+        return Sums(row_sums, column_sums, cheapest <= index, cheapest)
+
+    return [functools.partial(sweep, *each) for each in enumerate([*narrow, *whole])]
+
+
+def _both_ways(kernel: Streamed, rows: Rows, b: Vector) -> Callable[[Form, Vector], tuple]:
+    """A map to the log sums along the rows and the columns, and the share of blocks that they needed."""
+    onward, back = (kernel, b), (kernel.transpose(), rows.mass)
+    directions = stacked([onward, back]) if alike(onward, back) else None
+
+    def sweep(form: Form, g: Vector) -> tuple[Vector, Vector, Scalar]:
+        def one_way(potential: Vector, direction: tuple[Streamed, Vector]) -> tuple[Vector, tuple]:
+            log_sums, needed = direction[0].strips(form).log_sum(potential, direction[1])
+            return rows.prox(log_sums).potential, (log_sums, needed)
+
+        if directions:
+            (row_sums, column_sums), needed = control.scan(one_way, g, directions)[1]
+            return row_sums, column_sums, needed.max()
+        f, (row_sums, needed) = one_way(g, onward)
+        column_sums, needed_back = kernel.transpose().strips(form).log_sum(f, rows.mass)
+        return row_sums, column_sums, jnp.maximum(needed, needed_back)
+
+    return sweep
+
+
+def _squares(kernel: Streamed, f: Vector, g: Vector, a: Vector, b: Vector) -> Vector:
+    """Σ_i a_i b_j (exp(f_i + g_j) K_ij)², which is a sum under the kernel at half of its epsilon."""
+    squared = kernel.transpose().tempered(jnp.asarray(0.5, f.dtype))
+    form = Form(share=1.0) if hardware.sizes().waits_for_host else Form()
+    log_sums = squared.strips(form).log_sum(2 * f, a)[0]
+    # The sum is at most 1, but rounding can break that for far padding.
+    return jnp.exp(jnp.minimum(log_sums + 2 * g + log_mass(b), 1))
 
 
 def _clusters(points: Points, order: Order, weights: Vector) -> tuple[Scatter, Callable, Scalar]:

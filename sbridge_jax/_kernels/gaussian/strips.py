@@ -29,7 +29,7 @@ from .entries import Points, by_differences, by_product, log_gaussian, widened
 BLOCK = 128  # columns that are kept or left out together
 _FEWEST_BLOCKS = 8  # in a strip
 _WIDTHS = 9  # the most that a strip chooses among. Each is compiled
-_FIXED_SHARES = 0.125, 0.5, 1.0  # of the blocks, where all strips must take one width
+NARROW = 0.25  # of the blocks: on an accelerator a strip keeps this share, or all
 _MOST_AXES = 8  # past this, boxes overlap too much for any block to be left out
 
 
@@ -79,7 +79,7 @@ class _ColumnSums(NamedTuple):
 
 class _Found(NamedTuple):
     by_row: Any
-    by_column: _ColumnSums | None
+    by_column: Any  # `_ColumnSums`, if the operation gathers any
     needed: Count  # the most blocks that a strip needed
 
 
@@ -109,14 +109,6 @@ def _round_trip(strip: _Strip) -> tuple[None, _ColumnSums]:
     return None, _ColumnSums(dot(strip.rows * means / total, terms), jnp.zeros_like(total[0]))
 
 
-def _squares(strip: _Strip) -> tuple[None, _ColumnSums]:
-    log_weights = strip.columns.potential + log_mass(strip.columns.mass) / 2
-    f, a = strip.rows
-    # No entry of a plan exceeds both of its masses, but rounding can break that for far padding.
-    exponents = jnp.minimum(strip.log_kernel + (f + log_mass(a) / 2)[:, None] + log_weights[None], 1)
-    return None, _ColumnSums(dot(jnp.ones_like(a), jnp.exp(2 * exponents)), jnp.zeros_like(a[0]))
-
-
 class Strips(NamedTuple):
     """With P_ij ∝ K_ij b_j exp(g_j) and each row of P summing to 1. Only `log_apply` is differentiable."""
 
@@ -129,40 +121,26 @@ class Strips(NamedTuple):
         """`LogOperator.log_apply`. It also visits the columns that would matter if they had mass."""
         return self._visit(_log_apply, None, g, b, empty_cells=True).by_row
 
-    def log_sum(self, g: Vector, b: Vector) -> Vector:
-        """log Σ_j K_ij b_j exp(g_j)."""
-        return self._visit(_log_sum, None, g, b).by_row
+    def log_sum(self, g: Vector, b: Vector) -> tuple[Vector, Scalar]:
+        """log Σ_j K_ij b_j exp(g_j). It is exact if `Form.share` is at least the share that comes with it."""
+        found = self._visit(_log_sum, None, g, b)
+        return found.by_row, (found.needed / -(-len(b) // BLOCK)).astype(b.dtype)
 
     def mean(self, g: Vector, b: Vector, values: Vector) -> Vector:
         """P @ values."""
         return self._visit(_mean, None, g, b, values).by_row
 
-    def sweep(self, g: Vector, b: Vector, rows: Rows) -> tuple[Vector, Vector, Scalar]:
-        """`log_sum`, the columns' marginal once the rows have answered it, and the share of blocks it needed."""
-        log_sums, by_column, needed = self._visit(_sweep, rows, g, b)
-        assert by_column is not None
+    def sweep(self, g: Vector, b: Vector, rows: Rows) -> tuple[Vector, Vector]:
+        """The log sums, and the columns' marginal once the rows have answered them."""
+        log_sums, by_column, _ = self._visit(_sweep, rows, g, b)
         # Each strip has answered as if it were alone. Both marginals have one total.
-        row_total, column_total = sums(
-            scaled_mass(rows.mass, rows.prox(log_sums).log_share), by_column.values
-        )
-        return (
-            log_sums,
-            by_column.values * (row_total / unit_mass(column_total)),
-            needed / -(-len(b) // BLOCK),
-        )
+        row_marginal = scaled_mass(rows.mass, rows.prox(log_sums).log_share)
+        row_total, column_total = sums(row_marginal, by_column.values)
+        return log_sums, by_column.values * (row_total / unit_mass(column_total))
 
     def round_trip(self, g: Vector, b: Vector, weights: Vector, values: Vector) -> Vector:
         """(weights · (P @ values)) @ P."""
-        return self._column_sums(self._visit(_round_trip, weights, g, b, values))
-
-    def squares(self, f: Vector, g: Vector, a: Vector, b: Vector) -> Vector:
-        """Σ_i a_i b_j (exp(f_i + g_j) K_ij)²."""
-        return self._column_sums(self._visit(_squares, (f, a), g, b))
-
-    @staticmethod
-    def _column_sums(found: _Found) -> Vector:
-        assert found.by_column is not None
-        return found.by_column.values
+        return self._visit(_round_trip, weights, g, b, values).by_column.values
 
     def _visit(
         self,
@@ -202,19 +180,18 @@ class Strips(NamedTuple):
         )
 
 
-def shares_to_keep(y: Points) -> tuple[float | None, ...]:
-    """The values of `Form.share` that a loop should choose among, the cheapest first."""
-    if not hardware.sizes().waits_for_host:
-        return (None,)
-    return _FIXED_SHARES if _can_skip(-(-len(y) // BLOCK), y.shape[1]) else (1.0,)
+def can_skip(y: Points) -> bool:
+    """Whether any block of these columns may be left out."""
+    return y.shape[1] <= _MOST_AXES and len(y) > _FEWEST_BLOCKS * BLOCK
 
 
-def _can_skip(blocks: int, dimension: int) -> bool:
-    return dimension <= _MOST_AXES and blocks > _FEWEST_BLOCKS
-
-
-def _widths(count: int) -> list[int]:
-    """About two for each factor of e, so that a strip wastes a third of its work at most."""
+def _widths(count: int, share: float | None) -> list[int]:
+    """How many blocks a strip may keep."""
+    if share is not None:
+        return [math.ceil(share * count)]
+    if hardware.sizes().waits_for_host:
+        return [math.ceil(NARROW * count), count]
+    # About two for each factor of e, so that a strip wastes a third of its work at most.
     steps = min(_WIDTHS, 1 + math.ceil(2 * math.log(count / _FEWEST_BLOCKS)))
     return sorted({int(width) for width in np.geomspace(_FEWEST_BLOCKS, count, steps).round()})
 
@@ -223,10 +200,10 @@ def _over_strips(
     operation: Callable, form: Form, empty_cells: bool, rows: tuple, columns: _Columns
 ) -> _Found:
     count, _, dimension = columns.points.shape
-    can_skip = _can_skip(count, dimension)
-    widths = _widths(count) if can_skip and form.share is None else [math.ceil((form.share or 1) * count)]
     envelope = Envelope.of(columns.points, columns.potential, columns.mass, (columns.mass > 0) | empty_cells)
     every_point = columns.points.reshape(-1, dimension)
+    skips = can_skip(every_point)
+    widths = _widths(count, form.share) if skips else [count]
     wide = lax.stop_gradient(widened(every_point))
 
     def at_width(width: int, x: Points, on_rows: Any, ranking: Any, columns: _Columns) -> tuple[Any, Any]:
@@ -253,7 +230,7 @@ def _over_strips(
 
     @jax.checkpoint
     def one_strip(x: Points, on_rows: Any) -> _Found:
-        ranking, needed = _ranked(envelope, x) if can_skip else (None, jnp.int32(count))
+        ranking, needed = _ranked(envelope, x) if skips else (None, jnp.int32(count))
         narrowest = (needed > jnp.array(widths)).sum()
         return _Found(*control.switch(narrowest, branches, x, on_rows, ranking, columns), needed)
 
@@ -261,7 +238,7 @@ def _over_strips(
         by_row, by_column, needed = one_strip(*strip)
         return total and total.plus(by_column), (by_row, needed)
 
-    gathers = operation in (_sweep, _round_trip, _squares)
+    gathers = operation in (_sweep, _round_trip)
     nothing = _ColumnSums(jnp.zeros_like(columns.mass), jnp.full_like(columns.mass[0, 0], LOG_ZERO))
     by_column, (by_row, needed) = control.scan(add, nothing if gathers else None, rows)
     return _Found(by_row, by_column, needed.max())

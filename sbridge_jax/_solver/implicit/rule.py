@@ -16,7 +16,6 @@ from jax import lax
 from ..._inputs.failures import Fault, Status, Verdict, blank_if
 from ..._jax import control
 from ..._jax.alike import Tree
-from ..._jax.batching import batch_max
 from ..._jax.rules import differentiated_by, keep
 from ..._numerics.arrays import Count, Flag, Scalar, split_like
 from ..systems.base import Linearised, Potentials, System
@@ -197,22 +196,18 @@ def _envelope(primals: tuple, tangents: tuple) -> tuple[Scalar, Scalar]:
     else:
         potentials = implicit_potentials(system, fixed_point)
 
+    # Recomputed, and only after the loop, its matrices are held neither beside the loop's nor until the
+    # backward pass.
+    @jax.checkpoint
     def dual(system: System, varied: Scalar) -> Scalar:
+        system, fixed = lax.optimization_barrier((system, potentials))
         # Fixed in units of cost, the potentials cancel the large part of the kernel's change. Otherwise
         # the marginals' error would be multiplied by it.
-        scaled = tuple(potential * (temperature / varied) for potential in potentials)
+        scaled = tuple(potential * (temperature / varied) for potential in fixed)
         return system.value(scaled) - system.total(scaled)
 
-    def dual_later(system: System, varied: Scalar) -> Scalar:
-        # In a branch, and recomputed, its matrices are held neither beside the loop's nor until the
-        # backward pass.
-        return control.cond(
-            batch_max(fixed_point.steps >= 0), jax.checkpoint(dual), lambda _, t: 0 * t, system, varied
-        )
-
-    return optimal_value(*primals), eqx.filter_jvp(dual_later, (system, temperature), (tangent, tangents[2]))[
-        1
-    ]
+    _, change = eqx.filter_jvp(dual, (system, temperature), (tangent, tangents[2]))
+    return optimal_value(*primals), change
 
 
 @differentiated_by(_envelope)

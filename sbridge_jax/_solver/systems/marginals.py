@@ -17,7 +17,7 @@ from ..._kernels.base import Summary
 from ..._kernels.sweeper import Answer, Rows, map_sites
 from ..._numerics.arrays import Scalar, Vector, dot
 from ..._numerics.logs import LOG_ZERO, headroom, log_mass, tilted, unit_mass
-from ..._numerics.reductions import total
+from ..._numerics.reductions import largest, total
 
 # Ratios are near 1 at a solution. The bound keeps the derivatives of a failed solve finite.
 LEAST_RATIO = 1e-3
@@ -108,23 +108,14 @@ class KLPenalty(Marginal):
         potential = -(log_sums + self.softness * self.offset) / (1 + self.softness)
         log_share = self.softness / (1 + self.softness) * (log_sums - self.offset)
         log_total = jax.nn.logsumexp(log_share + log_mass(self.mass))
+        # Mere rounding stays out of the potential, where a huge softness would magnify it.
+        log_total *= jnp.abs(log_total) > _TOTAL_ROUNDING * jnp.finfo(log_total.dtype).eps
         return Answer(potential - log_total, log_share - log_total, log_total)
 
-    def _softmin(self, potential: Vector) -> tuple[Scalar, Vector]:
-        """-log Σ mass · exp(-softness · (potential + offset)) / softness, and the target's log tilt."""
-        whole = potential + self.offset
-        log_masses = log_mass(self.mass)
-        pivot = lax.stop_gradient(whole[jnp.argmax(log_masses - self.softness * whole)])
-        exponents = self.softness * (pivot - whole)
-        rough = lax.stop_gradient(jax.nn.logsumexp(exponents + log_masses))
-        # Near a hard snapshot the logarithm is tiny, and is divided by a number as tiny: leave it to log1p.
-        shift = jnp.where(jnp.abs(rough) > _TINY_LOG, rough, 0)
-        cap = headroom(whole.dtype) * jnp.where(self.mass > 0, _WHOLE_RANGE, 1)
-        log_total = shift + jnp.log1p(dot(self.mass, jnp.expm1(jnp.minimum(exponents - shift, cap))))
-        return pivot - log_total / self.softness, exponents - log_total
-
     def target(self, potential: Vector) -> Target:
-        log_tilt = self._softmin(potential)[1]
+        exponents = -self.softness * (potential + self.offset)
+        exponents -= largest(exponents + log_mass(self.mass))
+        log_tilt = exponents - jnp.log(total(tilted(self.mass, exponents)))
         return Target(tilted(self.mass, log_tilt), log_tilt)
 
     def residual(self, potential: Vector, log_share: Vector) -> Residual:
@@ -134,9 +125,20 @@ class KLPenalty(Marginal):
         return Residual(target, log_ratio, gradient, -log_ratio / (1 + self.softness))
 
     def dual(self, potential: Vector) -> Scalar:
-        return self._softmin(potential)[0]
+        """-log Σ mass · exp(-softness · (potential + offset)) / softness."""
+        whole = potential + self.offset
+        log_masses = log_mass(self.mass)
+        pivot = lax.stop_gradient(whole[jnp.argmax(log_masses - self.softness * whole)])
+        exponents = self.softness * (pivot - whole)
+        rough = lax.stop_gradient(jax.nn.logsumexp(exponents + log_masses))
+        # Near a hard snapshot the logarithm is tiny, and is divided by a number as tiny: leave it to log1p.
+        shift = jnp.where(jnp.abs(rough) > _TINY_LOG, rough, 0)
+        cap = headroom(whole.dtype) * jnp.where(self.mass > 0, _WHOLE_RANGE, 1)
+        log_total = shift + jnp.log1p(dot(self.mass, jnp.expm1(jnp.minimum(exponents - shift, cap))))
+        return pivot - log_total / self.softness
 
 
+_TOTAL_ROUNDING = 8  # in units of machine epsilon
 _TINY_LOG = 0.1  # below this, log1p keeps digits that log would lose
 _WHOLE_RANGE = 2.4  # headrooms, which is just short of overflow
 

@@ -63,7 +63,7 @@ class PairIteration(Iteration):
             found = apply(small_g)
             answer = rows.prox(found.rows - absorbed.row)
             f = answer.potential
-            row_tilt = answer.log_share if rows.closed else 0
+            row_tilt = answer.log_share if rows.closed else jnp.zeros_like(f)
             residual = columns.residual(g, small_g + found.columns)
             target, gradient = residual.target.mass, residual.gradient
             step = jnp.where(b > 0, residual.step, 0)

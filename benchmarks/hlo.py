@@ -1,0 +1,83 @@
+"""What a compiled XLA program would launch, read from its text."""
+
+import collections
+import re
+from typing import NamedTuple
+
+# These move no data and start no kernel.
+_BOOKKEEPING = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier", "after-all"}
+_HEADER = re.compile(r"^(?:ENTRY )?%([\w.-]+) \(")
+_OPCODE = re.compile(r" = .*?[\])}] ([a-z-]+)\(")
+_SWEEPS = re.compile(r'op_name="[^"]*sweeps\)*/while"')  # the loop's `jax.named_scope`
+
+
+class Instruction(NamedTuple):
+    opcode: str
+    text: str
+
+    def callees(self, *keys):
+        found = re.findall(rf"\b(?:{'|'.join(keys)})=(\{{[^}}]*\}}|\S+)", self.text)
+        return re.findall(r"%([\w.-]+)", " ".join(found))
+
+    def trips(self):
+        """Of a loop, if they are known before it starts."""
+        known = re.search(r'"known_trip_count":\{"n":"(\d+)"', self.text)
+        return int(known[1]) if known else None
+
+
+class Cost(NamedTuple):
+    launches: float = 0
+    waits: float = 0  # for the host, to read a condition
+
+    def plus(self, other, times=1.0):
+        return Cost(self.launches + times * other.launches, self.waits + times * other.waits)
+
+
+class Program:
+    def __init__(self, text):
+        self._computations = collections.defaultdict(list)
+        name = None
+        for line in text.splitlines():
+            if header := _HEADER.match(line):
+                name = header[1]
+            elif opcode := _OPCODE.search(line):
+                self._computations[name].append(Instruction(opcode[1], line))
+
+    def _instructions(self):
+        return [each for computation in self._computations.values() for each in computation]
+
+    def fusions(self):
+        """The kernels that had to be compiled."""
+        return sum(each.opcode == "fusion" for each in self._instructions())
+
+    def sweeps(self):
+        """The cost of one sweep in each form that the program has, with its share of the loop's test."""
+        loops = [
+            each for each in self._instructions() if each.opcode == "while" and _SWEEPS.search(each.text)
+        ]
+        return [Cost().plus(self._turn(loop), 1 / self._sweeps_a_turn(loop)) for loop in loops]
+
+    def _sweeps_a_turn(self, loop):
+        inner = [each for each in self._computations[loop.callees("body")[0]] if each.opcode == "while"]
+        return next(
+            (each.trips() for each in inner if re.search(r'inner_iterations\)*/while"', each.text)), 1
+        )
+
+    def _turn(self, loop):
+        body = self._cost(*loop.callees("body"))
+        return body if loop.trips() else body.plus(self._cost(*loop.callees("condition"))).plus(Cost(waits=1))
+
+    def _cost(self, name):
+        """Of one pass, through the dearest branches. A loop of unknown length counts once."""
+        cost = Cost()
+        for each in self._computations[name]:
+            if each.opcode == "while":
+                cost = cost.plus(self._turn(each), each.trips() or 1)
+            elif each.opcode == "conditional":
+                branches = each.callees("branch_computations", "true_computation", "false_computation")
+                cost = cost.plus(max(map(self._cost, branches))).plus(Cost(waits=1))
+            elif each.opcode == "call":
+                cost = cost.plus(self._cost(*each.callees("to_apply")))
+            elif each.opcode not in _BOOKKEEPING and not each.opcode.endswith("-done"):
+                cost = cost.plus(Cost(launches=1))
+        return cost
