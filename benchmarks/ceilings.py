@@ -3,7 +3,7 @@
 import numpy as np
 
 from .measure import Measurement, isolated, timed
-from .report import duration, publish, table
+from .report import duration, table
 
 
 def rates(side):

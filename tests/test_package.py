@@ -20,7 +20,19 @@ NAMES = {
     sb.datasets: "Counties Provinces Storms atlantic_storms canadian_migration two_suburbs us_counties",
 }
 # A layer may import from those before it.
-LAYERS = "_jax _numerics _inputs _kernels _solver _references _bridge _solve _learn datasets plot".split()
+LAYERS = [
+    "_jax",
+    "_numerics",
+    "_inputs",
+    "_kernels",
+    "_solver",
+    "_references",
+    "_bridge",
+    "_solve",
+    "_learn",
+    "datasets",
+    "plot",
+]
 
 
 @pytest.mark.parametrize("module", NAMES, ids=lambda module: module.__name__)

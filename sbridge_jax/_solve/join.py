@@ -58,7 +58,9 @@ class Task(NamedTuple):
             # Potentials change least with epsilon in units of cost.
             temperature = self.posed.temperature
             ratio = start.temperature / temperature
-            warm = lax.stop_gradient(tuple((part * ratio).astype(temperature.dtype) for part in start.potentials))
+            warm = lax.stop_gradient(
+                tuple((part * ratio).astype(temperature.dtype) for part in start.potentials)
+            )
         return self.outcome(solve_system(*self.for_loop(settings), warm), jnp.array(False), throw)
 
     def outcome(self, solution: Solution, settled: Flag, throw: bool) -> Outcome:

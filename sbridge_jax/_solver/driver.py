@@ -62,7 +62,9 @@ def _solve_one(batched: Any, system: System, settings: Settings, start: Potentia
         highest = jnp.where(settings.max_steps > 1, _stage_above(spread / _EASY_SPREAD), 1)
     if start is not None:
         restart = jnp.where(settings.max_steps > 2, highest, 1)
-        return iterate(iteration, settings, start + zeros[len(start) :], Schedule(one, last=one, restart=restart))
+        return iterate(
+            iteration, settings, start + zeros[len(start) :], Schedule(one, last=one, restart=restart)
+        )
     if settings.method.anneal and (coarse := iteration.coarsened()):
         start, handover = _coarse_start(coarse, settings, highest)
         return iterate(iteration, settings, start, Schedule(first=handover, last=one, restart=None))
@@ -73,7 +75,9 @@ def _coarse_start(coarse: CoarseLevel, settings: Settings, highest: Scalar) -> t
     """A start, and its epsilon scale. It takes the place of stages whose noise is wider than a cluster."""
     handover = batch_max(jnp.minimum(_stage_above(coarse.cluster_variance / 2), highest))
     tol = jnp.maximum(settings.tol, _COARSE_TOL)
-    rough = Settings(settings.method, tol, eased_tol=tol, max_steps=jnp.minimum(settings.max_steps, _COARSE_STEPS))
+    rough = Settings(
+        settings.method, tol, eased_tol=tol, max_steps=jnp.minimum(settings.max_steps, _COARSE_STEPS)
+    )
     schedule = Schedule(first=jnp.maximum(highest, handover), last=handover, restart=None)
     solution = iterate(coarse.iteration, rough, coarse.iteration.zero_potentials(), schedule)
     return coarse.prolong(solution.potentials, handover), handover

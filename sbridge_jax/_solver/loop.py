@@ -30,10 +30,13 @@ from .systems.base import Iteration, Potentials, Stage, Sweep
 
 SCALE_RATIO = 4.0  # from one stage to the next
 
-# The diagonal costs a sweep or two. A quick solve should not pay, nor an early stage of any but a slow one.
-_ROUND = 8  # sweeps; a power of two
-_FIRST_ROUND = 4
-_SLOW = 32
+# Sweeps between two measurements of the diagonal, each a power of two. It changes most at first, and costs
+# about half a sweep of a kernel that is held, or a whole one of a kernel that streams.
+_EARLY_ROUND = 4
+_LATE_ROUND = 8
+_EARLY = 20  # sweeps of a held kernel
+_SLOW = 32  # sweeps. Until then only the last stage measures it
+_NEARLY_DONE = 4  # and not once the error is within this many times the tolerance
 
 
 class Solution(NamedTuple):
@@ -93,7 +96,7 @@ def iterate(iteration: Iteration, settings: Settings, start: Potentials, schedul
             settings=settings,
             last_stage=batch_max(scale <= schedule.last),
             may_restart=jnp.array(False) if schedule.restart is None else schedule.restart > schedule.last,
-            inner_iterations=hardware.inner_iterations(iteration.terms),
+            terms=iteration.terms,
             meter=meter,
         )
         progress = trial.progress._replace(
@@ -151,7 +154,7 @@ class _Sweeps(NamedTuple):
     settings: Settings
     last_stage: Flag
     may_restart: Flag
-    inner_iterations: int
+    terms: float  # see `Iteration`
     meter: Meter | None
 
     def run(self, tick: Count, trial: _Trial, diagonal: Vector) -> tuple[Count, _Trial, Vector]:
@@ -175,7 +178,7 @@ class _Sweeps(NamedTuple):
             @jax.named_scope("sweeps")
             def repeat(apply: Callable, now: _Round) -> tuple[Count, _Round]:
                 return control.counted_loop(
-                    going, functools.partial(step, apply), first, now, self.inner_iterations
+                    going, functools.partial(step, apply), first, now, hardware.inner_iterations(self.terms)
                 )
 
             now = _Round(form, trial, trial.unpacked().potentials if measure else ())
@@ -186,7 +189,7 @@ class _Sweeps(NamedTuple):
                 tick, now = first + 1, step(functools.partial(control.switch, form, forms), first, now)
             if measure:
                 diagonal = control.cond(
-                    self._ends_round(tick) & _sweeping(now.trial) & (self.last_stage | (tick > _SLOW)),
+                    self._ends_round(tick) & self._worth_measuring(tick, now.trial.unpacked().progress),
                     lambda: jnp.nan_to_num(measure(now.linearised_at)).clip(0, 1),
                     lambda: diagonal,
                 )
@@ -197,7 +200,13 @@ class _Sweeps(NamedTuple):
         return tick, packed.unpacked(), diagonal
 
     def _ends_round(self, tick: Count) -> Flag:
-        return (tick - _FIRST_ROUND) & (_ROUND - 1) < self.inner_iterations
+        early = (tick < _EARLY) & (self.terms <= hardware.sizes().dense)
+        length = jnp.where(early, _EARLY_ROUND, _LATE_ROUND)
+        return (tick + 1) & (length - 1) < hardware.inner_iterations(self.terms)
+
+    def _worth_measuring(self, tick: Count, progress: Progress) -> Flag:
+        far = progress.least_error > _NEARLY_DONE * self.settings.tol
+        return batch_max((progress.status == SWEEP) & ((tick > _SLOW) | self.last_stage & far))
 
     def _advance(
         self, apply: Callable, tick: Count, form: Count, trial: _Trial, diagonal: Vector | None

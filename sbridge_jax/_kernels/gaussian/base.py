@@ -60,7 +60,9 @@ def _summary(x: Float[Array, "n d"], y: Float[Array, "m d"], a: Vector, b: Vecto
     x_mean, x_covariance, x_farthest = spread_of(x, a)
     y_mean, y_covariance, y_farthest = spread_of(y, b)
     gap = x_mean - y_mean
-    mean = -(np.eye(len(gap), dtype=gap.dtype) * (jnp.outer(gap, gap) + x_covariance + y_covariance)).sum() / 2
+    mean = (
+        -(np.eye(len(gap), dtype=gap.dtype) * (jnp.outer(gap, gap) + x_covariance + y_covariance)).sum() / 2
+    )
     return Summary(
         mean=mean,
         variance=(x_covariance * y_covariance).sum(),

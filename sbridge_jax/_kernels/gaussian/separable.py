@@ -25,7 +25,18 @@ from ..base import Variants, capped_ratio, plan_by_log_apply
 from ..logsum import with_mass
 from ..sweeper import Absorbed, CoarseProblem, PlanOperator, Rows, Sums, Sweeper
 from .base import Gaussian
-from .passes import Axis, Counts, Lines, Matrix, first_exact, folded, gaussian_pass, in_runs, plain_matrix, plain_pass
+from .passes import (
+    Axis,
+    Counts,
+    Lines,
+    Matrix,
+    first_exact,
+    folded,
+    gaussian_pass,
+    in_runs,
+    plain_matrix,
+    plain_pass,
+)
 
 # Lengths of block to try in turn. Each is compiled, so the loop has the most and its derivatives the fewest.
 _WHOLE = 2**30

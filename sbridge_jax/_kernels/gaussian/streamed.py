@@ -150,9 +150,10 @@ def _fixed_sweeps(kernel: Streamed, rows: Rows, b: Vector) -> list[Callable]:
 
     def sweep(index: int, form: Form, g: Vector) -> Sums:
         row_sums, column_sums, needed = both_ways(form, g)
-        cheapest = exact_whole
-        if narrow:
-            cheapest = jnp.where((needed <= NARROW) & (exact_whole == 0), 0, 1 + exact_whole)
+        # A stage that has left the narrow form stays away, and so need not bound its blocks.
+        cheapest = len(narrow) + exact_whole
+        if form in narrow:
+            cheapest = jnp.where((needed <= NARROW) & (exact_whole == 0), 0, cheapest)
         return Sums(row_sums, column_sums, cheapest <= index, cheapest)
 
     return [functools.partial(sweep, *each) for each in enumerate([*narrow, *whole])]
