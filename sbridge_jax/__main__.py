@@ -61,7 +61,8 @@ def print_flows(counties: sb.datasets.Counties, people: np.ndarray, count: int =
 def draw_map(counties: sb.datasets.Counties, bridge: sb.Bridge) -> Figure:
     before, after = (p / p.sum() for p in (counties.population_2010, counties.population_2019))
     figure = Figure(figsize=(12, 7), layout="constrained")
-    axes, change = figure.subplots(), 100 * (after / before - 1)
+    axes = figure.subplots()
+    change = 100 * (after / before - 1)
     style = {"cmap": "RdBu", "vmin": -20, "vmax": 20, "linewidths": 0}
     dots = axes.scatter(*counties.points.T, s=6 + 2e4 * before, c=change, **style)
     sb.plot.moves(bridge, spacing=120, ax=axes)

@@ -137,7 +137,9 @@ class Bridge(eqx.Module):
 
         `w` has the shape of snapshot `i`'s mass, and the result that of the next. Trailing axes carry over.
         """
-        interval, start, end = self._interval(i), self.snapshots[:-1][i], self.snapshots[1:][i]
+        interval = self._interval(i)
+        start = self.snapshots[:-1][i]
+        end = self.snapshots[1:][i]
         weights, extra = self._weights(w, start)
         return self._counted(readouts.push(interval, weights), i).reshape(*end.mass.shape, *extra)
 
@@ -147,7 +149,9 @@ class Bridge(eqx.Module):
         `w` has the shape of snapshot `i + 1`'s mass, and the result that of snapshot `i`'s. Trailing axes
         carry over.
         """
-        interval, start, end = self._interval(i), self.snapshots[:-1][i], self.snapshots[1:][i]
+        interval = self._interval(i)
+        start = self.snapshots[:-1][i]
+        end = self.snapshots[1:][i]
         weights, extra = self._weights(w, end)
         return self._counted(readouts.pull(interval, weights), i).reshape(*start.mass.shape, *extra)
 
@@ -267,7 +271,8 @@ class Bridge(eqx.Module):
         return self._in_space(grid, grid.dimension, "grid")
 
     def _weights(self, w: Any, snapshot: Snapshot) -> tuple[Float[Array, "n k"], tuple[int, ...]]:
-        weights, shape = jnp.asarray(as_float(w, "w"), self.cost.dtype), snapshot.mass.shape
+        weights = jnp.asarray(as_float(w, "w"), self.cost.dtype)
+        shape = snapshot.mass.shape
         if weights.shape[: len(shape)] != shape:
             raise ValueError(f"w has shape {weights.shape}, but that snapshot's mass has shape {shape}.")
         return weights.reshape(snapshot.mass.size, -1), weights.shape[len(shape) :]

@@ -103,7 +103,8 @@ class InertialBridge(Bridge):
         raise ValueError("NoDrift needs a Markov reference. For an inertial one use Holdout or Flows.")
 
     def _states(self, points: Any, velocities: Any) -> tuple[Cloud, Points]:
-        cloud, speeds = self._points(points), Cloud(velocities).points.astype(self.cost.dtype)
+        cloud = self._points(points)
+        speeds = Cloud(velocities).points.astype(self.cost.dtype)
         if speeds.shape != cloud.points.shape:
             raise ValueError(
                 f"velocities has shape {speeds.shape}, but points has shape {cloud.points.shape}."
@@ -180,7 +181,8 @@ def _control(
 def _action(bridge: InertialBridge) -> tuple[tuple[Action, Scalar], Verdict]:
     pairs = zip(bridge.intervals, bridge.snapshots, bridge.snapshots[1:], strict=False)
     parts, faults = zip(*(interval.law.entropies(start, end) for interval, start, end in pairs), strict=True)
-    (forward, backward, first, last, sites), epsilon = jnp.stack(parts).T, bridge.hidden.model.frame.epsilon
+    forward, backward, first, last, sites = jnp.stack(parts).T
+    epsilon = bridge.hidden.model.frame.epsilon
     action = Action(
         2 * epsilon * forward.sum(), epsilon * (forward + backward).sum(), epsilon * (last[-1] - first[0])
     )
@@ -194,7 +196,8 @@ def _action(bridge: InertialBridge) -> tuple[tuple[Action, Scalar], Verdict]:
 def _sample(
     bridge: InertialBridge, key: PRNGKeyArray, num: int, times: Compensated, noise: bool
 ) -> tuple[tuple[Paths, Paths], Verdict]:
-    model, frame = bridge.hidden.model, bridge.hidden.model.frame
+    model = bridge.hidden.model
+    frame = bridge.hidden.model.frame
     steps, masses, factors = lax.stop_gradient((model.chain.steps, frame.masses, bridge.hidden.factors))
     first_key, noise_key, *keys = jax.random.split(key, len(factors) + 2)
     first = factors[0].start + factors[0].behind + log_mass(masses[0])[:, None]
@@ -215,10 +218,8 @@ def _sample(
     centred = jnp.stack([each.points()[at] for each, at in zip(frame.sites, sites, strict=True)], axis=1)
 
     place = jax.vmap(locate, (None, 0))(bridge.clock, times)
-    basis, slopes = (
-        jax.vmap(splines.hermite)(place.moment.passed, frame.durations[place.interval]),
-        splines.slopes(frame.durations),
-    )
+    basis = jax.vmap(splines.hermite)(place.moment.passed, frame.durations[place.interval])
+    slopes = splines.slopes(frame.durations)
 
     def curve(positions: Array, velocities: Array | None) -> Float[Array, "2 num t d"]:
         velocities = einsum("jk,nkd->njd", slopes, positions) if velocities is None else velocities

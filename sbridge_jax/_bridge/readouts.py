@@ -73,10 +73,12 @@ def log_factors(interval: Interval) -> tuple[Vector, Vector]:
 @jax.jit
 def cross_entropy(timeline: Timeline, cost: Scalar) -> tuple[Scalar, Verdict]:
     """The part of `kl` that depends on the reference. It needs no cell volumes."""
-    total, faults = cost / timeline.intervals[0].law.epsilon, []
+    total = cost / timeline.intervals[0].law.epsilon
+    faults = []
     for (transition, ends), end in zip(timeline.intervals, timeline.snapshots[1:], strict=True):
         log_totals, found = transition.log_totals(end)
-        total, faults = total + (ends.a * log_totals).sum(), faults + found
+        total = total + (ends.a * log_totals).sum()
+        faults = faults + found
     return total, Verdict.of(faults)
 
 
@@ -166,7 +168,8 @@ def log_factors_at(
 @hardware.placed
 @jax.jit
 def marginal(timeline: Timeline, t: Compensated, grid: Grid) -> tuple[Float[Array, "..."], Verdict]:
-    place, (grid, faults) = locate(timeline.clock, t), grid.checked_positions("grid")
+    place = locate(timeline.clock, t)
+    grid, faults = grid.checked_positions("grid")
 
     def on_interval(interval: Interval) -> tuple[Array, Verdict]:
         value, found = interval.law.marginal(interval.ends, place.moment, grid)
@@ -179,7 +182,8 @@ def marginal(timeline: Timeline, t: Compensated, grid: Grid) -> tuple[Float[Arra
 @jax.jit
 def marginal_in_place(timeline: Timeline, t: Compensated) -> tuple[Float[Array, "..."], Verdict]:
     """The marginal on the support of snapshots that all have one shape."""
-    place, first = locate(timeline.clock, t), timeline.snapshots[0]
+    place = locate(timeline.clock, t)
+    first = timeline.snapshots[0]
     masses = jnp.stack([timeline.intervals[0].ends.a, *(interval.ends.b for interval in timeline.intervals)])
     observed = masses[place.nearest].reshape(first.mass.shape)
     if not isinstance(timeline.intervals[0].law, PathLaw):

@@ -16,6 +16,8 @@ from .conversion import as_float, as_parameter, repair
 from .failures import Fault, Status
 from .sites import Lattice, Scatter, Sites, cell_edges, cell_indices
 
+_SAME_CELL = 1e-3  # of its width: more than rounding, and less than any shift that was meant
+
 
 class Snapshot(eqx.Module):
     """Masses, and the places that hold them."""
@@ -123,7 +125,7 @@ class Grid(Snapshot):
         corner = self.corner()
         axes = zip(self.sites(corner).axes, other.sites(corner).axes, self.widths(), strict=True)
         slack = [
-            jnp.abs(mine - theirs) <= 1e-3 * jnp.nan_to_num(width, posinf=0) for mine, theirs, width in axes
+            jnp.abs(mine - theirs) <= _SAME_CELL * jnp.nan_to_num(width, posinf=0) for mine, theirs, width in axes
         ]
         return jnp.concatenate(slack).all()
 
@@ -132,7 +134,8 @@ class Grid(Snapshot):
         for axis in map(Compensated, self.axes, self._remainders):
             gaps = jnp.append(axis.at(slice(1, None)).minus(axis.at(slice(-1))), jnp.nan)
             undefined, rises, falls = any_of(~jnp.isfinite(axis.rounded), gaps >= 0, gaps <= 0)
-            finite, ordered = finite & ~undefined, ordered & ~(rises & falls)
+            finite = finite & ~undefined
+            ordered = ordered & ~(rises & falls)
         faults = [
             Fault(
                 ~finite, Status.invalid_points, f"The axes of {name} are not finite: they hold NaN or inf."
@@ -241,10 +244,8 @@ class Soft(eqx.Module):
     penalty: Scalar
 
     def __init__(self, snapshot: Any, penalty: Any) -> None:
-        self.snapshot, self.penalty = (
-            as_snapshot(snapshot, "Soft's snapshot"),
-            as_parameter(penalty, "penalty"),
-        )
+        self.snapshot = as_snapshot(snapshot, "Soft's snapshot")
+        self.penalty = as_parameter(penalty, "penalty")
 
 
 def as_snapshot(value: Any, name: str) -> Snapshot:

@@ -12,6 +12,8 @@ from .._numerics.compensated import Compensated, compensated
 from .conversion import as_float, repair
 from .failures import Fault, Status
 
+_MOST_SLACK = 1e-3  # of the shortest interval: a time further from a snapshot's is never taken for it
+
 
 def as_times(times: Any, count: int, dtype: Any) -> Compensated:
     """The times of `count` snapshots. Their differences survive float32, as timestamps need."""
@@ -58,9 +60,10 @@ class Place(NamedTuple):
 
 def locate(times: Compensated, t: Compensated, backward: bool = False) -> Place:
     """A snapshot's time belongs to the interval that it starts, or if `backward` to the one that it ends."""
-    steps, gaps = durations(times), -times.minus(t)
+    steps = durations(times)
+    gaps = -times.minus(t)
     # A time that differs from a snapshot's only by rounding is that snapshot's.
-    slack = jnp.minimum(2 * jnp.finfo(gaps.dtype).eps * jnp.abs(times.rounded), 1e-3 * steps.min())
+    slack = jnp.minimum(2 * jnp.finfo(gaps.dtype).eps * jnp.abs(times.rounded), _MOST_SLACK * steps.min())
     gaps = jnp.where(jnp.abs(gaps) <= slack, gaps - lax.stop_gradient(gaps), gaps)
     interval = jnp.clip((gaps > 0 if backward else gaps >= 0).sum(dtype=jnp.int32) - 1, 0, len(steps) - 1)
     outside = ~((gaps[0] >= 0) & (gaps[-1] <= 0))

@@ -68,7 +68,7 @@ class Absorbed(NamedTuple):
 
 
 class PlanOperator(NamedTuple):
-    """The plan a_i b_j Q_ij, with Q_ij = exp(f_i + g_j) K_ij. At a solution its maps are conditional means."""
+    """The plan a_i b_j Q_ij, with Q_ij = exp(f_i + g_j) K_ij. At a solution it gives conditional means."""
 
     rows: Callable[[Vector], Vector]  # Q @ (b w)
     columns: Callable[[Vector], Vector]  # (a w) @ Q

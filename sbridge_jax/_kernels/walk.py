@@ -78,7 +78,8 @@ def _band(field: Array, axis: int, reach: int, mode: str) -> Array:
 
 
 def move(field: Field, axis: int, log_weights: Band) -> Field:
-    count, reach = len(log_weights), len(log_weights) // 2
+    count = len(log_weights)
+    reach = len(log_weights) // 2
     if log_weights.size <= _CACHED_BAND:
         terms = (_band(field, axis, reach, "constant") + log_weights).reshape(count, -1)
         total = jax.nn.logsumexp(terms, axis=0).reshape(log_weights.shape[1:])
@@ -87,7 +88,8 @@ def move(field: Field, axis: int, log_weights: Band) -> Field:
         def term(padded: Field, weights: Band, offset: Array | int) -> Field:
             return lax.dynamic_slice_in_dim(padded, offset, field.shape[axis]) + weights[offset]
 
-        parts, blank = (_padded(field, axis, reach, "constant"), log_weights), jnp.zeros_like(log_weights[0])
+        parts = (_padded(field, axis, reach, "constant"), log_weights)
+        blank = jnp.zeros_like(log_weights[0])
         fixed = lax.stop_gradient(parts)
         top = control.fori_loop(0, count, lambda k, top: jnp.maximum(top, term(*fixed, k)), term(*fixed, 0))
         total = top + jnp.log(
@@ -120,7 +122,8 @@ class Walk(Kernel):
 
     def log_weights(self, length: Scalar | float = 1.0, reach: int = 0) -> list[Band]:
         """For each axis, those of a step that is `length` times as long as the others."""
-        reach, weights = reach or self.layout.reach, []
+        reach = reach or self.layout.reach
+        weights = []
         offsets = jnp.arange(-reach, reach + 1, dtype=self.spreads.dtype)
         killing = jnp.where(self.killing == jnp.inf, 0, self.killing) * length
         for axis, spread in enumerate(self.spreads):
@@ -170,7 +173,8 @@ class Walk(Kernel):
         steps, reach, _, split = self.layout
         units = split / (self.spreads * math.sqrt(steps))
         sites = Lattice(tuple(jnp.arange(n, dtype=a.dtype) - (n - 1) / 2 for n in self.cells)).scaled(units)
-        free, walls = gaussian(sites, sites).summary(a, b), self.killing == jnp.inf
+        free = gaussian(sites, sites).summary(a, b)
+        walls = self.killing == jnp.inf
         dearest = ((reach / self.spreads) ** 2 / 2 + jnp.log(2 * reach + 1)).sum()
         dearest += (1 + len(self.cells)) * jnp.where(walls, 0, self.killing).max()
         # Every move rounds the potentials again.
@@ -204,7 +208,9 @@ class Walk(Kernel):
         self, key: PRNGKeyArray, rows: Int[Array, " num"], log_weight: Vector
     ) -> tuple[Int[Array, " num"], Int[Array, "moves num"]]:
         """`draw`, and the flat index of the node at the start and after every move."""
-        lattice, reach, weights = self.killing.shape, self.layout.reach, self.log_weights()
+        lattice = self.killing.shape
+        reach = self.layout.reach
+        weights = self.log_weights()
         offsets = jnp.arange(-reach, reach + 1, dtype=jnp.int32)
 
         def two_steps(nodes: Array, ahead: tuple[Array, Array]) -> tuple[Array, Array]:

@@ -70,7 +70,7 @@ def _divergence(problem: Problem, settings: Settings, throw: bool) -> tuple[Scal
     verdict = outcome.verdict
     # Only the loop is mapped, so a term that is not differentiated pays for no derivative.
     solutions = map_alike(
-        lambda inputs: solve_symmetric(*inputs, reference.symmetric),
+        lambda inputs: solve_symmetric(*inputs, certain=reference.symmetric),
         [task.for_loop(settings) for task in selves],
     )
     for task, (solution, equal) in zip(selves, solutions, strict=True):

@@ -68,7 +68,8 @@ class Flows(Evidence):
             raise ValueError(f"Flows' counts must be a matrix, but have shape {counts.shape}.")
         if not (np.isfinite(counts).all() and (counts >= 0).all() and counts.any()):
             raise ValueError("Flows' counts must be finite and non-negative, and not all zero.")
-        self.shares, self.size = jnp.asarray(counts / counts.sum()), np.array(_count(counts, size))
+        self.shares = jnp.asarray(counts / counts.sum())
+        self.size = np.array(_count(counts, size))
         self.i = operator.index(i)
 
     def loss(self, bridge: Bridge) -> Scalar:
@@ -105,7 +106,8 @@ class Holdout(Evidence):
     def __init__(self, t: Any, snapshot: Any, *, size: Any = None) -> None:
         snapshot = as_snapshot(snapshot, "Holdout's snapshot")
         Verdict.of(snapshot.checked("Holdout's snapshot")[1]).enforce(None)
-        self.t, self.snapshot = compensated(as_float(t, "Holdout's t")), snapshot
+        self.t = compensated(as_float(t, "Holdout's t"))
+        self.snapshot = snapshot
         self.size = np.array(_count(snapshot.mass, size))
 
     def loss(self, bridge: Bridge) -> Scalar:

@@ -103,22 +103,29 @@ class Fit(eqx.Module):
         objective, best, errors, size = self._optimum
         if not 0 <= index < len(best):
             raise IndexError(f"index = {index} is out of range: the fit has {len(best)} parameters.")
-        chart, error, along = objective.chart, errors[index], np.arange(len(best)) == index
+        chart = objective.chart
+        error = errors[index]
+        along = np.arange(len(best)) == index
         low, high = (-4 * error, 4 * error) if np.isfinite(error) else (-1, 1)
         if error == np.inf:
             # The search may have run far along a plateau, whose edge lies back toward the start.
-            low, high = min(-3, -best[index] - 1), max(3, -best[index] + 1)
+            low = min(-3, -best[index] - 1)
+            high = max(3, -best[index] + 1)
 
         def value(offset: float) -> float:
             return float(chart.values_of(chart.at(best + np.where(along, offset, 0)))[index])
 
         # From the top down, since a larger epsilon is the better warm start.
-        offsets, losses, warm = np.linspace(high, low, 25), [], self.bridge
+        offsets = np.linspace(high, low, 25)
+        losses = []
+        warm = self.bridge
         for offset in offsets:
             objective, point = objective.evaluate(best + offset * along, warm, slope=False)
-            losses, warm = [point.loss if point.loss < math.inf else math.nan, *losses], point.warm
+            losses = [point.loss if point.loss < math.inf else math.nan, *losses]
+            warm = point.warm
         gains = np.nan_to_num(size, nan=1) * (self.loss - np.array(losses))
-        values, estimate = np.array([value(offset) for offset in offsets[::-1]]), value(0.0)
+        values = np.array([value(offset) for offset in offsets[::-1]])
+        estimate = value(0.0)
         stderr = float(chart.values_of(chart.errors(best, errors))[index])
         return Curve(
             chart.names[index], values, gains, estimate, stderr, (value(-1.96 * error), value(1.96 * error))
@@ -162,7 +169,8 @@ def fit(
     """
     where = where or (lambda reference: reference.learned())
     objective, size = pose(as_problem(marginals, reference, times), evidence, where, tol)
-    chart, dtype = objective.chart, objective.problem.dtype
+    chart = objective.chart
+    dtype = objective.problem.dtype
     with tqdm(desc="Fitting", unit=" solves", disable=not progress) as bar:
 
         def evaluate(coordinates: np.ndarray, init: Bridge, slope: bool = True) -> Point:
@@ -174,7 +182,8 @@ def fit(
 
         search = Search(evaluate, chart.logarithmic, float(jnp.finfo(dtype).eps))
         point, steps = search.descend(_first_point(search, objective), max_steps)
-        errors, unpinned = np.full(len(point.gradient), np.nan), np.zeros(len(point.gradient), bool)
+        errors = np.full(len(point.gradient), np.nan)
+        unpinned = np.zeros(len(point.gradient), bool)
         status = Status.max_steps if steps == max_steps else Status.converged
         assessed = status == Status.converged and len(errors) <= MAX_HESSIAN
         if assessed:

@@ -58,7 +58,8 @@ class Objective(NamedTuple):
             coordinates.astype(self.problem.dtype), sized, init.starts, slope
         )
         if not (bridge.converged and np.isfinite(np.append(gradient, loss)).all()):
-            loss, bridge = math.inf, init
+            loss = math.inf
+            bridge = init
         return sized, Point(coordinates, float(loss), np.asarray(gradient), bridge)
 
     def hessian(self, point: Point) -> np.ndarray:

@@ -8,12 +8,17 @@ import jax
 import numpy as np
 import optax
 
-_SCAN_FACTOR, _SCAN_NEAR, _SCAN_FAR = math.log(4), 4, 20
+_SCAN_FACTOR = math.log(4)
+_SCAN_NEAR = 4
+_SCAN_FAR = 20
 _LONGEST_LOG_MOVE = 2.0
 _WINDOW, _LEAST_GAIN = 20, 1e-3  # over this many steps, in nats for each observation
 
 _LBFGS = optax.scale_by_lbfgs(memory_size=20)
 _precondition = jax.jit(_LBFGS.update)
+
+_MOST_TRIALS = 16  # along one line
+_WOLFE = 0.9  # the strong Wolfe condition: a step must cut the slope to this share, as is usual for BFGS
 
 
 class Point(NamedTuple):
@@ -68,7 +73,8 @@ class Search(NamedTuple):
 
     def descend(self, point: Point, max_steps: int) -> tuple[Point, int]:
         """L-BFGS until it stops gaining. It returns `max_steps` only if it had not."""
-        state, losses = _LBFGS.init(point.gradient), [point.loss]
+        state = _LBFGS.init(point.gradient)
+        losses = [point.loss]
         for step in range(max_steps):
             update, state = _precondition(
                 point.gradient, state, point.coordinates.astype(point.gradient.dtype)
@@ -88,17 +94,20 @@ class Search(NamedTuple):
 
         Near the optimum values differ by less than their rounding, so slopes decide.
         """
-        slope, found = point.gradient @ direction, None
+        slope = point.gradient @ direction
+        found = None
         if not slope < 0:
             return None
         longest = _LONGEST_LOG_MOVE / np.abs(direction[self.logarithmic]).max(initial=1e-30)
-        low, high, length = 0.0, math.inf, min(1.0, longest)
-        for _ in range(16):
+        low = 0.0
+        high = math.inf
+        length = min(1.0, longest)
+        for _ in range(_MOST_TRIALS):
             trial = self.evaluate(point.coordinates + length * direction, point.warm)
             flattened = (trial.gradient @ direction) / slope
-            if not (trial.loss <= point.loss + self._noise(point) and flattened > -0.9):
+            if not (trial.loss <= point.loss + self._noise(point) and flattened > -_WOLFE):
                 high = length
-            elif flattened > 0.9 and length < longest:
+            elif flattened > _WOLFE and length < longest:
                 low, found = length, trial
             else:
                 return trial

@@ -94,7 +94,8 @@ def bincount(bins: Int[Array, " n"], weights: Float[Array, " n"], length: int) -
             .add(weights, mode="promise_in_bounds", wrap_negative_indices=False)
         )
     order = jnp.argsort(bins)
-    bins, places = bins[order], jnp.arange(len(bins))
+    bins = bins[order]
+    places = jnp.arange(len(bins))
 
     def double(level: Array, totals: Vector) -> Vector:
         earlier = places - (1 << level)

@@ -1,1 +1,1 @@
-"""One process a file: the kernel that joins two snapshots, and the law of a path between two points."""
+"""Each process poses the system that joins its snapshots, and gives the law of a path between them."""

@@ -90,7 +90,7 @@ class Reference(eqx.Module):
         return False
 
     def choose_sizes(self, snapshots: Sequence[Snapshot], durations: Vector, spare: Any = None) -> Any:
-        """If it `has_sizes`, the static sizes that depend on values. A Markov process has one for each interval.
+        """If it `has_sizes`, the static sizes that depend on values: if Markov, one for each interval.
 
         A caller that will ask again with other values passes its last answer as `spare`, or True. The
         answer then changes seldom, at the price of being larger than it must.

@@ -24,6 +24,8 @@ from .markov import Markov
 
 Costs = Float[Array, "n m"]
 
+_MOST_LOST = 1e-3  # of a snapshot's extent, to the rounding of its points
+
 
 class Gibbs(Markov):
     """The kernel exp(-cost / ε), for any cost. It gives plans, but has no times between snapshots.
@@ -64,7 +66,8 @@ class Gibbs(Markov):
     def connect(self, pair: Segment, closed: bool) -> tuple["GibbsTransition", list[Fault]]:
         start, end = pair.snapshots
         masses = lax.stop_gradient((start.probabilities(), end.probabilities()))
-        shape, faults = (start.mass.size, end.mass.size), []
+        shape = (start.mass.size, end.mass.size)
+        faults = []
         if callable(self.cost):
             costs, faults = self._evaluate(self.cost, start, end, masses)
         elif self.cost.shape == shape:
@@ -83,7 +86,8 @@ class Gibbs(Markov):
         a, b = pooled(masses, fixed)
         rows = _least(fixed, b[None], axis=1)
         columns = _least(fixed - rows[:, None], a[:, None], axis=0)
-        allowed, limit = costs < jnp.inf, lax.stop_gradient(self.epsilon) * reach(costs.dtype) ** 2
+        allowed = costs < jnp.inf
+        limit = lax.stop_gradient(self.epsilon) * reach(costs.dtype) ** 2
         reduced = (jnp.where(allowed, costs, 0) - rows[:, None] - columns[None]).clip(-limit, limit)
         kernel = Dense(jnp.where(allowed, reduced * (-1 / self.epsilon), -jnp.inf))
         return GibbsTransition(kernel, (rows, columns), self.epsilon, self.epsilon), faults
@@ -109,7 +113,8 @@ class Gibbs(Markov):
                 raise ValueError(f"Gibbs' cost must return a scalar, but returned shape {value.shape}.")
             return value.reshape(())
 
-        targets, every_pair = _tame(y, b, 64), jax.vmap(jax.vmap(one, (None, 0)), (0, None))
+        targets = _tame(y, b, 64)
+        every_pair = jax.vmap(jax.vmap(one, (None, 0)), (0, None))
         costs = map_tiles(lambda tile: every_pair(tile, targets), _tame(x, a, 32), y.size)
         message = (
             "The points are too far from the origin for float32, and a Gibbs cost cannot be assumed to "
@@ -126,7 +131,8 @@ def _least(costs: Costs, mass: Array, axis: int) -> Vector:
 def _tame(points: Float[Array, "n d"], mass: Vector, ulps: int) -> Float[Array, "n d"]:
     """Bring far padding within range, and move all padding slightly: at zero a norm has no derivative."""
     fixed = lax.stop_gradient(points)
-    heaviest, occupied = fixed[jnp.argmax(mass)][None], mass[:, None] > 0
+    heaviest = fixed[jnp.argmax(mass)][None]
+    occupied = mass[:, None] > 0
     limit = jnp.where(occupied, jnp.abs(fixed), 0).max() * reach(points.dtype) ** 0.5
     padding = jnp.clip(points, -limit, limit)
     return jnp.where(occupied, points, padding + (heaviest - padding) * (ulps * jnp.finfo(points.dtype).eps))
@@ -135,14 +141,15 @@ def _tame(points: Float[Array, "n d"], mass: Vector, ulps: int) -> Float[Array, 
 def _rounded_away(snapshot: Snapshot, mass: Vector) -> Array:
     """Whether casting the points lost a noticeable part of the differences between them."""
     snapshot = lax.stop_gradient(snapshot)
-    rounded, occupied = snapshot.sites().points(), mass[:, None] > 0
+    rounded = snapshot.sites().points()
+    occupied = mass[:, None] > 0
     origin = rounded[jnp.argmax(mass)]
     exact = snapshot.sites(Compensated(origin, jnp.zeros_like(origin))).points()
     lost = exact - (rounded - origin[None])
     lost, exact = (
         jnp.where(occupied, jnp.abs(v - v[jnp.argmax(mass)][None]), 0).max() for v in (lost, exact)
     )
-    return lost > 1e-3 * exact
+    return lost > _MOST_LOST * exact
 
 
 class GibbsTransition(Transition):

@@ -124,7 +124,7 @@ class Transition(eqx.Module):
         """As `PathLaw.doubts`."""
 
     def route(self, key: PRNGKeyArray, ends: Ends, rows: Int[Array, " num"]) -> tuple[Array, Any]:
-        """Draw where paths from `rows` arrive, and whatever else `MarkovLaw.advance` needs to know of them."""
+        """Draw where paths from `rows` arrive, and whatever else `MarkovLaw.advance` needs of them."""
         return self.kernel.draw(key, rows, ends.g + log_mass(ends.b)), None
 
 

@@ -36,14 +36,13 @@ class Markov(Reference):
         transition, faults = self.connect(segment, closed=True)
         kernel = transition.kernel
         a, b = (snapshot.probabilities() for snapshot in segment.snapshots)
-        system = Pair(kernel, (Matched(a), Matched(b)), kernel.summary(a, b))
+        system = Pair(kernel=kernel, marginals=(Matched(a), Matched(b)), summary=kernel.summary(a, b))
 
         def read(potentials: Potentials, optimum: Scalar) -> Solved:
             offset = total(a * transition.offsets[0]) + total(b * transition.offsets[1])
             cost = offset + transition.epsilon * by_series_if_flat(optimum, system.summary, system.marginals)
-            return Solved(
-                (Interval(transition, Ends(*potentials, a, b)),), cost, unbalanced=None, hidden=None
-            )
+            f, g = potentials
+            return Solved((Interval(transition, Ends(f, g, a, b)),), cost, unbalanced=None, hidden=None)
 
         unreached = ~jnp.concatenate([kernel.reaches(b), kernel.transpose().reaches(a)])
         stranded = (unreached & (jnp.concatenate([a, b]) > 0)).any()

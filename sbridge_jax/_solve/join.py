@@ -102,7 +102,8 @@ def _bridge(problem: Problem, outcomes: list[Outcome], verdict: Verdict, throw: 
     solutions = [outcome.solution for outcome in outcomes]
     intervals = tuple(interval for part in parts for interval in part.intervals)
     cost = jnp.stack([part.cost for part in parts]).sum()
-    snapshots, unbalanced = problem.snapshots, None
+    snapshots = problem.snapshots
+    unbalanced = None
     if parts[0].unbalanced is not None:
         unbalanced = Unbalanced(
             *(sum(field, ()) for field in zip(*(part.unbalanced or () for part in parts), strict=True))

@@ -45,10 +45,8 @@ class Problem(NamedTuple):
         snapshots, found = zip(
             *(each.checked(name) for each, name in zip(self.snapshots, self.names, strict=True)), strict=True
         )
-        (reference, reference_faults), (times, time_fault) = (
-            self.reference.checked(),
-            checked_times(self.times),
-        )
+        reference, reference_faults = self.reference.checked()
+        times, time_fault = checked_times(self.times)
         faults = [*(fault for faults in found for fault in faults), *reference_faults, time_fault]
         message = "Soft's penalty must be positive."
         faults += [

@@ -121,7 +121,8 @@ class LBFGS(Method):
 def _updated(secants: _Secants, slot: Count, on_change: Vector, learns: Flag, forgets: Flag) -> _Secants:
     """With the small matrices up to date, given each vector's product with the y of the newest `slot`."""
     moves, steps = on_change[0::2], on_change[1::2]
-    curvature, stiffness = _entry(on_change, 2 * slot), _entry(on_change, 2 * slot + 1)
+    curvature = _entry(on_change, 2 * slot)
+    stiffness = _entry(on_change, 2 * slot + 1)
     new = np.arange(len(moves)) == slot
     crossing = new[:, None] | new[None]
     inverse = jnp.where(crossing | forgets, 0, secants.inverse)
@@ -161,7 +162,8 @@ def _direction(secants: _Secants, on_gradient: Vector, sweep: Sweep) -> Vector:
     faint = sweep.weight < sweep.error**2
     direction = jnp.where(faint, 1, gain) * sweep.long_step
     for k in range(len(moves)):
-        s, z = vectors[2 * k], vectors[2 * k + 1]
+        s = vectors[2 * k]
+        z = vectors[2 * k + 1]
         direction += jnp.where(faint, back[k], gain * shares[k]) * z - back[k] * s
     # The model may point uphill, since the preconditioner changes. The step alone never does.
     slope = gain * sweep.slope + (gain * shares * steps - back * moves).sum()

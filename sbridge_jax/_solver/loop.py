@@ -186,12 +186,14 @@ class _Sweeps(NamedTuple):
                 tick, now = control.switch(form, [functools.partial(repeat, apply) for apply in forms], now)
             else:
                 # On a CPU a branch is free and compiling is not, so a round is one sweep that branches.
-                tick, now = first + 1, step(functools.partial(control.switch, form, forms), first, now)
-            if measure:
+                tick = first + 1
+                now = step(functools.partial(control.switch, form, forms), first, now)
+            if measure is not None:
                 diagonal = control.cond(
                     self._ends_round(tick) & self._worth_measuring(tick, now.trial.unpacked().progress),
-                    lambda: jnp.nan_to_num(measure(now.linearised_at)).clip(0, 1),
-                    lambda: diagonal,
+                    measure,
+                    lambda _: diagonal,
+                    now.linearised_at,
                 )
             return tick, now.form, now.trial, diagonal
 

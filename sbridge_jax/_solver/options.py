@@ -32,6 +32,9 @@ _FAILURES = {
     Status.infeasible: INFEASIBLE,
 }
 
+_TOL_32 = 1e-4, 1e-3  # the default, and how far rounding may ease it
+_TOL_64 = 1e-8, 1e-8
+
 
 def make_settings(
     dtype: Any, method: Method | None, tol: Any, max_steps: Any, history: bool = False, progress: bool = False
@@ -41,7 +44,7 @@ def make_settings(
     if not isinstance(method, Method):
         raise TypeError(f"method must be sb.LBFGS(...) or sb.Sinkhorn(...), not {method!r}.")
     if tol is None:
-        tol, eased = np.array((1e-4, 1e-3) if dtype == np.float32 else (1e-8, 1e-8), dtype)
+        tol, eased = np.array(_TOL_32 if dtype == np.float32 else _TOL_64, dtype)
     else:
         tol = eased = jnp.asarray(as_parameter(tol, "tol"), dtype)
     if isinstance(max_steps, int | float):

@@ -31,14 +31,16 @@ def densities(bridge: Bridge, times: Any = None, *, grid: Grid | None = None, ax
     5
     """
     if not path_law(bridge.intervals[0].law).view(bridge.snapshots[0]).dimension:
-        ax, times = canvas(ax), times_or_even(bridge, times, 50)
+        ax = canvas(ax)
+        times = times_or_even(bridge, times, 50)
         ax.plot(times, [np.ravel(bridge.marginal(t)) for t in times])
         ax.set(xlabel="time", ylabel="share of each state")
         return ax
     times = times_or_even(bridge, times, 5)
     axes, values = _rasters(bridge, times, grid)
     if len(axes) == 1:
-        ax, colours = canvas(ax), time_colours(bridge)
+        ax = canvas(ax)
+        colours = time_colours(bridge)
         for t, value in zip(times, values, strict=True):
             ax.plot(axes[0], value, color=colours.to_rgba(t), label=f"t = {t:g}")
         ax.set(xlabel="position", ylabel="density")
@@ -72,7 +74,8 @@ def animation(
     True
     """
     times = times_or_even(bridge, times, 41)
-    (axes, values), ax = _rasters(bridge, times, grid), canvas(ax)
+    axes, values = _rasters(bridge, times, grid)
+    ax = canvas(ax)
     if len(axes) == 1:
         ax.plot(axes[0], values[[0, -1]].T, color="0.8")
         show = ax.plot(axes[0], values[0])[0].set_ydata
@@ -115,6 +118,7 @@ def _covering(bridge: Bridge) -> Grid:
     ):
         return grids[0]
     occupied = np.concatenate([points[shares > 0] for points, shares in map(places, bridge.snapshots)])
-    low, high = occupied.min(axis=0), occupied.max(axis=0)
+    low = occupied.min(axis=0)
+    high = occupied.max(axis=0)
     margin = 0.15 * (high - low).max() or 1.0
     return bridge._grid(tuple(np.linspace(low - margin, high + margin, 60).T))

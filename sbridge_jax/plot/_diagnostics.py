@@ -18,7 +18,9 @@ def convergence(bridge: Bridge, *, ax: Axes | None = None) -> Axes:
     """
     if not len(bridge._single().history):
         raise ValueError("This bridge has no history. Solve it with history=True.")
-    ax, errors, colours = canvas(ax), np.asarray(bridge.history)[: int(bridge.steps)], time_colours(bridge)
+    ax = canvas(ax)
+    errors = np.asarray(bridge.history)[: int(bridge.steps)]
+    colours = time_colours(bridge)
     for t, error in zip(snapshot_times(bridge), errors.T, strict=True):
         style = "o-" if len(errors) < 40 else "-"
         ax.semilogy(1 + np.arange(len(error)), error, style, color=colours.to_rgba(t), label=f"t = {t:g}")
@@ -36,7 +38,8 @@ def likelihood(fit: Fit, index: int = 0, *, ax: Axes | None = None) -> Axes:
     >>> sb.plot.likelihood(found).get_xlabel()
     'epsilon'
     """
-    ax, curve = canvas(ax), fit.curve(index)
+    ax = canvas(ax)
+    curve = fit.curve(index)
     ax.plot(curve.values, curve.log_likelihood)
     if np.isinf(curve.stderr):
         ax.set_title("Not pinned down by this evidence")

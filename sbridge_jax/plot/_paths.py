@@ -66,7 +66,8 @@ def phase_portrait(
     """
     if not isinstance(bridge, InertialBridge):
         raise ValueError("A phase portrait needs velocities: solve with sb.Inertial or sb.ThreePoint.")
-    (times, knots), ax = _schedule(bridge, 30), canvas(ax)
+    times, knots = _schedule(bridge, 30)
+    ax = canvas(ax)
     states = bridge.sample_states(_key(key), num, times, noise=noise)
     ax.set(xlabel="position", ylabel="velocity")
     return _trace(ax, bridge, np.dstack([np.asarray(part)[..., axis] for part in states]), times, knots)
@@ -84,7 +85,8 @@ def _schedule(bridge: Bridge, per_leg: int) -> tuple[np.ndarray, slice]:
 
 
 def _trace(ax: Axes, bridge: Bridge, curves: np.ndarray, times: np.ndarray, knots: slice) -> Axes:
-    colours, count = time_colours(bridge), len(curves)
+    colours = time_colours(bridge)
+    count = len(curves)
     segments = np.stack([curves[:, :-1], curves[:, 1:]], axis=2).reshape(-1, 2, 2)
     shades = colours.to_rgba(np.tile((times[1:] + times[:-1]) / 2, count))
     ax.add_collection(LineCollection(list(segments), colors=shades, linewidths=0.8, alpha=0.6))

@@ -21,7 +21,9 @@ def plan(bridge: Bridge, i: int = 0, *, labels: Any = None, ax: Axes | None = No
     >>> sb.plot.plan(sb.solve(sb.datasets.two_suburbs(), sb.Brownian(0.8))).get_xlabel()
     'position at t = 0'
     """
-    matrix, (start, end), ax = np.asarray(bridge.plan(i)), _ends(bridge, i), canvas(ax)
+    matrix = np.asarray(bridge.plan(i))
+    start, end = _ends(bridge, i)
+    ax = canvas(ax)
     before, after = (f"at t = {t:g}" for t in (snapshot_times(bridge)[:-1][i], snapshot_times(bridge)[1:][i]))
     if isinstance(start, Grid) and isinstance(end, Grid) and start.dimension == 1 and labels is None:
         density = matrix / np.outer(start.widths()[0], end.widths()[0])
@@ -86,7 +88,8 @@ def flows(
         matrix = matrix - matrix.T if net else matrix - np.diag(matrix.diagonal())
     largest = np.argpartition(-matrix.ravel(), min(count, matrix.size) - 1)[:count]
     for index in largest[matrix.flat[largest] > 0]:
-        (row, column), share = np.unravel_index(index, matrix.shape), matrix.flat[index] / matrix.max()
+        row, column = np.unravel_index(index, matrix.shape)
+        share = matrix.flat[index] / matrix.max()
         style = {"arrowstyle": "-|>", "connectionstyle": "arc3,rad=0.2", "color": "C3", "alpha": 0.7}
         size = {"linewidth": 0.4 + 4 * share, "mutation_scale": 8 + 10 * share}
         ax.add_patch(FancyArrowPatch(tuple(starts[row]), tuple(ends[column]), **size, **style))

@@ -1,6 +1,7 @@
 """What every form of the kernel exp(-|x - y|²/2) shares."""
 
 import abc
+from typing import TypeVar
 
 import equinox as eqx
 import jax
@@ -16,6 +17,8 @@ from ..._numerics.sampling import inverse_cdf
 from ..._numerics.tiles import map_tiles
 from ..base import Kernel, Summary
 from .entries import FEW_AXES, Points, log_gaussian
+
+Same = TypeVar("Same", bound=Kernel)
 
 
 class Gaussian(Kernel):
@@ -34,9 +37,11 @@ class Gaussian(Kernel):
     def log_matrix(self) -> Float[Array, "n m"]:
         return log_gaussian(self.x.points(), self.y.points())
 
-    def tempered(self, scale: Scalar) -> "Gaussian":
-        scaled = jax.tree.map(lambda coordinates: coordinates / jnp.sqrt(scale), (self.x, self.y))
-        return eqx.tree_at(lambda kernel: (kernel.x, kernel.y), self, scaled)
+    def tempered(self: Same, scale: Scalar) -> Same:
+        def shrunk(sites: Sites) -> Sites:
+            return sites.map(lambda coordinates: coordinates / jnp.sqrt(scale))
+
+        return eqx.tree_at(lambda kernel: (kernel.x, kernel.y), self, replace_fn=shrunk)
 
     def summary(self, a: Float[Array, " n"], b: Float[Array, " m"]) -> Summary:
         return _summary(self.x.points(), self.y.points(), a, b)
@@ -60,9 +65,8 @@ def _summary(x: Float[Array, "n d"], y: Float[Array, "m d"], a: Vector, b: Vecto
     x_mean, x_covariance, x_farthest = spread_of(x, a)
     y_mean, y_covariance, y_farthest = spread_of(y, b)
     gap = x_mean - y_mean
-    mean = (
-        -(np.eye(len(gap), dtype=gap.dtype) * (jnp.outer(gap, gap) + x_covariance + y_covariance)).sum() / 2
-    )
+    squares = jnp.outer(gap, gap) + x_covariance + y_covariance
+    mean = -(np.eye(len(gap), dtype=gap.dtype) * squares).sum() / 2
     return Summary(
         mean=mean,
         variance=(x_covariance * y_covariance).sum(),

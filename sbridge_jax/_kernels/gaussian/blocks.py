@@ -17,11 +17,14 @@ LEAF = 8  # points in the smallest cluster: a coarse sweep is then 64 times chea
 
 def tree_order(points: Float[Array, "n d"]) -> Order:
     """The order of a k-d tree, in which every aligned run of LEAF · 2^k points is compact."""
-    points, size = lax.stop_gradient(points), len(points)
-    levels, places = ((size - 1) // LEAF).bit_length(), jnp.arange(size, dtype=jnp.int32)
+    points = lax.stop_gradient(points)
+    size = len(points)
+    levels = ((size - 1) // LEAF).bit_length()
+    places = jnp.arange(size, dtype=jnp.int32)
 
     def halve(level: Array, order: Order) -> Order:
-        node, here = places // (LEAF << (levels - level)).astype(jnp.int32), points[order]
+        node = places // (LEAF << (levels - level)).astype(jnp.int32)
+        here = points[order]
         blank = jnp.full((-(-size // (2 * LEAF)), points.shape[1]), jnp.inf, points.dtype)
         extents = (-blank).at[node].max(here) - blank.at[node].min(here)
         widest = jnp.take_along_axis(here, extents.argmax(axis=1)[node][:, None], axis=1)[:, 0]
@@ -74,21 +77,25 @@ class Envelope(NamedTuple):
     ) -> "Envelope":
         """The upper bound holds for the `counted` points, which must include all that have mass."""
         points, potential, mass = lax.stop_gradient((points, potential, mass))
-        (centres, variance), total = centroids(points, mass), mass.sum(axis=1)
+        centres, variance = centroids(points, mass)
+        total = mass.sum(axis=1)
         shares = mass / unit_mass(total)[:, None]
         mean = (shares * jnp.where(mass > 0, potential, 0)).sum(axis=1)
         offsets = jnp.where(counted[..., None], points - centres[:, None], 0)
         rise = jnp.where(mass > 0, potential - mean[:, None], 0)[..., None]
         slopes = jnp.nan_to_num((offsets * rise).sum(axis=1) / (offsets**2).sum(axis=1), posinf=0, neginf=0)
         above = jnp.where(counted, potential - (offsets * slopes[:, None]).sum(axis=2), LOG_ZERO)
-        ceiling, floor = above.max(axis=1) + jnp.log(total.sum()), log_mass(total) + mean - variance / 2
+        ceiling = above.max(axis=1) + jnp.log(total.sum())
+        floor = log_mass(total) + mean - variance / 2
         return Envelope(centres.T, offsets.min(axis=1).T, offsets.max(axis=1).T, slopes.T, ceiling, floor)
 
     def log_shares(self, x: Float[Array, "rows d"]) -> Float[Array, " blocks"]:
         """For each block, a bound on the share of any row's sum that it would hold with all of the mass."""
         upper, lower = self.ceiling[None], self.floor[None]
         for k, column in enumerate(lax.stop_gradient(x).T):
-            gap, slope = column[:, None] - self.centres[k, None], self.slopes[k, None]
+            gap = column[:, None] - self.centres[k, None]
+            slope = self.slopes[k, None]
             best = jnp.clip(gap + slope, self.low[k, None], self.high[k, None])
-            upper, lower = upper + slope * best - (gap - best) ** 2 / 2, lower - gap**2 / 2
+            upper = upper + slope * best - (gap - best) ** 2 / 2
+            lower = lower - gap**2 / 2
         return (upper - lower.max(axis=1, keepdims=True)).max(axis=0)

@@ -48,7 +48,8 @@ def plain_pass(values: Vector, matrix: Matrix) -> tuple[Vector, Flag]:
     lines = values if len(values) == len(matrix) else values.reshape(len(matrix), -1)
     top = largest(lines)[None]
     totals = einsum("m...,mn->...n", _lifted_exp(lines - top), matrix)
-    info, lift = jnp.finfo(values.dtype), _lift(matrix)
+    info = jnp.finfo(values.dtype)
+    lift = _lift(matrix)
     underflows = -largest(-totals.ravel()) < len(matrix) * lift * float(info.tiny / info.eps)
     return (top.T + 2 * jnp.log(jnp.sqrt(totals) / lift)).ravel(), underflows
 

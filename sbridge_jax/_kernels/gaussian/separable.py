@@ -140,7 +140,8 @@ class AxisByAxis(Sweeper):
     def absorb(self, g: Vector, scale: Scalar, rows: Rows, b: Vector) -> Absorbed:
         kernel = self.kernel.tempered(scale)
         blocks = (1,) if self.few_terms else self.blocks
-        log_a, log_b = log_mass(rows.mass), log_mass(b)
+        log_a = log_mass(rows.mass)
+        log_b = log_mass(b)
 
         def answer(row_sums: Vector) -> Vector:
             return rows.prox(row_sums).potential + log_a
@@ -152,7 +153,8 @@ class AxisByAxis(Sweeper):
             passed, underflows = plain_pass(values, along.matrix)
             return control.cond(batch_max(underflows), lambda: exact(values, along), lambda: passed)
 
-        onward, back = _axes(kernel, self._tries_plain), _axes(kernel.transpose(), self._tries_plain)
+        onward = _axes(kernel, self._tries_plain)
+        back = _axes(kernel.transpose(), self._tries_plain)
         both_ways = _both_ways(onward, back, answer)
 
         def adaptive(g: Vector) -> Sums:
@@ -171,8 +173,8 @@ class AxisByAxis(Sweeper):
             return Sums(row_sums, column_sums, exact, jnp.where(exact, 0, exact_form))
 
         def blocked(form: int, block: int, g: Vector) -> Sums:
-            found = both_ways(_exact_pass([block], fold=True), g + log_b)
-            return Sums(*found, exact_form <= form, exact_form)
+            row_sums, column_sums = both_ways(_exact_pass([block], fold=True), g + log_b)
+            return Sums(row_sums, column_sums, exact_form <= form, exact_form)
 
         forms = [functools.partial(blocked, *each) for each in enumerate(blocks, first_blocked)]
         return Absorbed.nothing(rows.mass, b, [plain] * first_blocked + forms, None)
@@ -234,7 +236,8 @@ def _usable(kernel: Separable, blocks: tuple[int, ...]) -> tuple[int, ...]:
 
 def _counts(x: Axis, y: Axis, block: int) -> Counts:
     """The longer axis has blocks of length `block`, and the other as many."""
-    return (-(-max(len(x), len(y)) // block),) * 2
+    count = -(-max(len(x), len(y)) // block)
+    return count, count
 
 
 def _exact_pass(blocks: Sequence[int], fold: bool = False) -> Pass:

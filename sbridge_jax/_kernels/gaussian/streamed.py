@@ -41,7 +41,8 @@ class Streamed(Gaussian):
 
     @staticmethod
     def between(x: Sites, y: Sites) -> "Streamed":
-        return Streamed(x, y, tuple(map_alike(tree_order, [x.points(), y.points()])))
+        rows, columns = map_alike(tree_order, [x.points(), y.points()])
+        return Streamed(x, y, (rows, columns))
 
     def strips(self, form: Form | None = None) -> Strips:
         return Strips(self.x.points(), self.y.points(), self.orders, form or self.form)
@@ -91,7 +92,8 @@ class Streaming(Sweeper):
         return Absorbed.nothing(rows.mass, b, sweeps, lambda f, g: _squares(kernel, f, g, rows.mass, b))
 
     def plan_operator(self, f: Vector, g: Vector, a: Vector, b: Vector) -> PlanOperator:
-        onward, back = self.kernel.strips(), self.kernel.transpose().strips()
+        onward = self.kernel.strips()
+        back = self.kernel.transpose().strips()
         row_ratios = capped_ratio(f + onward.log_sum(g, b)[0], a)
         column_ratios = capped_ratio(g + back.log_sum(f, a)[0], b)
 
@@ -161,7 +163,8 @@ def _fixed_sweeps(kernel: Streamed, rows: Rows, b: Vector) -> list[Callable]:
 
 def _both_ways(kernel: Streamed, rows: Rows, b: Vector) -> Callable[[Form, Vector], tuple]:
     """A map to the log sums along the rows and the columns, and the share of blocks that they needed."""
-    onward, back = (kernel, b), (kernel.transpose(), rows.mass)
+    onward = (kernel, b)
+    back = (kernel.transpose(), rows.mass)
     directions = stacked([onward, back]) if alike(onward, back) else None
 
     def sweep(form: Form, g: Vector) -> tuple[Vector, Vector, Scalar]:

@@ -232,7 +232,8 @@ def _over_strips(
     def one_strip(x: Points, on_rows: Any) -> _Found:
         ranking, needed = _ranked(envelope, x) if skips else (None, jnp.int32(count))
         narrowest = (needed > jnp.array(widths)).sum()
-        return _Found(*control.switch(narrowest, branches, x, on_rows, ranking, columns), needed)
+        by_row, by_column = control.switch(narrowest, branches, x, on_rows, ranking, columns)
+        return _Found(by_row, by_column, needed)
 
     def add(total: _ColumnSums | None, strip: tuple) -> tuple[_ColumnSums | None, tuple]:
         by_row, by_column, needed = one_strip(*strip)

@@ -123,7 +123,8 @@ class Phase(Step):
 
     def _axis_by_axis(self, message: Message) -> Message:
         lattices: Any = self.start, self.end, self.middle, self.leaving, self.arriving
-        values, d = message.reshape(*lattices[0].shape, *self.leaving.shape), len(self.middle.axes)
+        values = message.reshape(*lattices[0].shape, *self.leaving.shape)
+        d = len(self.middle.axes)
         site_blocks = _SITE_BLOCKS if self.site_block is None else (self.site_block,)
         for k, axes in enumerate(zip(*(lattice.axes for lattice in lattices), strict=True)):
             last = jnp.moveaxis(values, (k, d + k), (-2, -1))
@@ -164,7 +165,8 @@ class Phase(Step):
         self, key: PRNGKeyArray, state: tuple[Indices, Indices], message: Message, mass: Vector
     ) -> tuple[Indices, Indices]:
         arriving = self.reversed()._to_middle(message, mass)
-        leaving, by_velocity = self.reversed()._turn(arriving), (message + log_mass(mass)[:, None]).T
+        leaving = self.reversed()._turn(arriving)
+        by_velocity = (message + log_mass(mass)[:, None]).T
         x, y, z, v, w = (
             each.points() for each in (self.start, self.end, self.middle, self.leaving, self.arriving)
         )

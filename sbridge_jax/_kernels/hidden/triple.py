@@ -71,7 +71,8 @@ class Triple(Step):
     def draw(
         self, key: PRNGKeyArray, state: tuple[Indices, Indices], message: Message, mass: Vector
     ) -> tuple[Indices, Indices]:
-        by_here, by_before = (message + self.ahead).T + log_mass(mass)[None], self.across.T
+        by_here = (message + self.ahead).T + log_mass(mass)[None]
+        by_before = self.across.T
         uniform = jax.random.uniform(key, state[0].shape, mass.dtype)
         after = map_tiles(
             lambda t: inverse_cdf(by_here[t[0]] + by_before[t[1]], t[2]), (*state, uniform), len(mass)

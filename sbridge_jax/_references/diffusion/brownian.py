@@ -36,6 +36,8 @@ from .pinned import Pinned
 
 PerAxis = Float[Array, " d"]
 
+_LEAST_VARIANCE = 1e-6  # of the two together, so that a lone point stretches the frame by 32 at most
+
 
 class Brownian(Markov):
     """Free diffusion, dX = √ε dW. Over a time h the kernel is exp(-|x - y|² / 2εh).
@@ -65,7 +67,8 @@ class Brownian(Markov):
     def __init__(
         self, epsilon: Any, potential: Any = None, *, resolution: Any = None, max_terms: Any = 4e9
     ) -> None:
-        self.epsilon, self.max_terms = as_parameter(epsilon, "epsilon"), max_terms
+        self.epsilon = as_parameter(epsilon, "epsilon")
+        self.max_terms = max_terms
         self.potential = None if potential is None else jnp.asarray(as_float(potential, "potential"))
         self.resolution = None if resolution is None else killed.as_layouts(resolution)
 
@@ -102,7 +105,8 @@ class Brownian(Markov):
         a, b = pooled(lax.stop_gradient((start.probabilities(), end.probabilities())), geometry)
         origin, x_variance = moments(start, a)
         target, y_variance = moments(end, b) if closed else (origin, x_variance)
-        shift, temperature = target.minus(origin), self.epsilon * duration
+        shift = target.minus(origin)
+        temperature = self.epsilon * duration
 
         # Only padding lies this far out, and it must not overflow.
         limit = jnp.broadcast_to(jnp.sqrt(lax.stop_gradient(temperature)) * reach(a.dtype), shift.shape)
@@ -119,8 +123,9 @@ def balanced(
     x: Sites, y: Sites, x_variance: PerAxis, y_variance: PerAxis, temperature: Scalar
 ) -> tuple[Gaussian, tuple[Vector, Vector], PerAxis]:
     """For the action |x - y|² / 2 between centred sites: the kernel, its offsets and the stretch."""
-    floor = 1e-6 * (x_variance + y_variance) + jnp.finfo(x_variance.dtype).tiny
-    stretch, sigma = ((y_variance + floor) / (x_variance + floor)) ** 0.25, jnp.sqrt(temperature)
+    floor = _LEAST_VARIANCE * (x_variance + y_variance) + jnp.finfo(x_variance.dtype).tiny
+    stretch = ((y_variance + floor) / (x_variance + floor)) ** 0.25
+    sigma = jnp.sqrt(temperature)
     offsets = (
         x.total(lambda x, k: (1 - k**2) * x**2 / 2, stretch),
         y.total(lambda y, k: (1 - k**-2) * y**2 / 2, stretch),
@@ -168,13 +173,15 @@ class BrownianTransition(Diffusion):
         return snapshot.sites(self.origin).map(jnp.subtract, moment.passed * self.shift)
 
     def log_factor(self, ends: Ends, moment: Moment, points: Cloud, forward: bool) -> Float[Array, " k"]:
-        view, z = self._view(ends, moment), self._comoving(points, moment)
+        view = self._view(ends, moment)
+        z = self._comoving(points, moment)
         # What the frame took out of the two factors. It cancels in their product.
         curvature = (self.stretch**2 - 1) / view.dilation
         frame = z.total(
             lambda z, c, v: c * z**2 / 2 + v * z + moment.passed * v**2 / 2, curvature, self.shift
         )
-        log_sum, half = view.pinned.log_sum(z.scaled(view.scale), forward), len(self.shift) / 2
+        log_sum = view.pinned.log_sum(z.scaled(view.scale), forward)
+        half = len(self.shift) / 2
         if forward:
             return log_sum - frame / self.temperature - half * jnp.log(moment.passed)
         return log_sum + frame / self.temperature - half * jnp.log(moment.remaining) - self.log_normaliser()

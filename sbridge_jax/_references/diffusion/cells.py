@@ -34,6 +34,10 @@ _TOO_COARSE = (
     "pairs to place one by one. Use a finer grid, a larger epsilon, or a histogram of `sample`."
 )
 
+_UNCORRELATED = 0.01  # below this the axes are taken one by one
+_NOBODY = 1e-9  # a share of the mass that no cell would show
+_MOST_UNRESOLVED = 1e-2  # the share of the mass that may move and yet be shown as still
+
 
 class Blend(NamedTuple):
     """Given its ends x and y, a path's position has the mean `from_start @ x + from_end @ y`."""
@@ -71,15 +75,18 @@ class Pairs(eqx.Module):
         """The probability of each cell, by the cheapest of three ways that is accurate at this time."""
         fixed = lax.stop_gradient(self)
         from_start, from_end, covariance = fixed.blend()
-        one, spread = jnp.eye(len(covariance), dtype=covariance.dtype), jnp.sqrt(jnp.diag(covariance))
+        one = jnp.eye(len(covariance), dtype=covariance.dtype)
+        spread = jnp.sqrt(jnp.diag(covariance))
         extents = fixed._extent(fixed.x, fixed.ends.a), fixed._extent(fixed.y, fixed.ends.b)
-        span, finest, correlated = extents[0] + extents[1], spread, jnp.array(False)
+        span = extents[0] + extents[1]
+        finest = spread
+        correlated = jnp.array(False)
         if not self.separable:
             correlation = jnp.nan_to_num(covariance / jnp.outer(spread, spread), posinf=0, neginf=0) * (
                 1 - one
             )
             finest = spread * jnp.diag(inverse_of_definite(one + correlation)) ** -0.5
-            correlated = jnp.abs(correlation).max() > 0.01
+            correlated = jnp.abs(correlation).max() > _UNCORRELATED
         widest = fixed.halfway().blend().covariance + covariance
         # A lone cell takes its whole axis.
         edges = [
@@ -111,20 +118,21 @@ class Pairs(eqx.Module):
         use_pairs &= ~correlated
         use_pairs = (use_pairs | (count > _SIDE**2)) & (pairs_work <= _MOST_WORK)
         stuck = ~use_pairs & (count > _SIDE**2)
-        still = (movers <= 1e-9) | stuck
+        still = (movers <= _NOBODY) | stuck
 
         def binned() -> Masses:
             return jnp.where(early, _bin(self.x, self.ends.a, frozen), _bin(self.y, self.ends.b, frozen))
 
         # Each way gets harmless arguments when it is not chosen, since a batch may need several.
-        moving, use_nodes = choose(still, self.halfway(), self), ~still & ~use_pairs
+        moving = choose(still, self.halfway(), self)
+        use_nodes = ~still & ~use_pairs
         nodes = jnp.where(use_nodes, nodes, 1).astype(jnp.int32)
         ways = [(still, binned), (use_nodes, lambda: moving._by_quadrature(edges, nodes))]
         if pairs_work <= _MOST_WORK:
             ways.append((~still & use_pairs, lambda: moving._by_pairs(edges)))
         zeros = jnp.zeros(cells.shape, spread.dtype)
         masses = sum((_only_if(chosen, way, zeros) for chosen, way in ways), zeros)
-        return masses, [Fault(stuck & (movers > 1e-2), Status.resolution, _TOO_COARSE)]
+        return masses, [Fault(stuck & (movers > _MOST_UNRESOLVED), Status.resolution, _TOO_COARSE)]
 
     @staticmethod
     def _extent(sites: Sites, mass: Float[Array, " n"]) -> Float[Array, " d"]:
@@ -134,7 +142,8 @@ class Pairs(eqx.Module):
         """The midpoint rule, which for a Gaussian is exact in total once the nodes resolve it."""
         widths = [jnp.diff(edge) for edge in edges]
         volumes = functools.reduce(jnp.multiply, jnp.ix_(*map(jnp.abs, widths)))
-        zeros, count = jnp.zeros_like(volumes), nodes.prod()
+        zeros = jnp.zeros_like(volumes)
+        count = nodes.prod()
 
         def at_node(index: Array) -> Masses:
             places = (index // (jnp.cumprod(nodes) // nodes) % nodes + 0.5).astype(zeros.dtype) / nodes
@@ -155,7 +164,8 @@ class Pairs(eqx.Module):
         """Each pair's Gaussian, integrated over each cell."""
         f, g, a, b = self.ends
         blend = self.blend()
-        y, spread = dot(self.y.points(), blend.from_end.T), jnp.sqrt(jnp.diag(blend.covariance))
+        y = dot(self.y.points(), blend.from_end.T)
+        spread = jnp.sqrt(jnp.diag(blend.covariance))
 
         def from_rows(rows: tuple[Array, Array, Array]) -> Masses:
             x, potential, mass = rows

@@ -31,6 +31,8 @@ _COARSE = (
     "sb.resolution(marginals, reference, times) gives one that does."
 )
 
+_SHORTFALL = 0.8  # a given layout serves while it has this share of what would be chosen
+
 
 def checked_potential(potential: Field) -> tuple[Field, Fault]:
     valid = potential > -jnp.inf
@@ -70,17 +72,19 @@ class _Needs(NamedTuple):
 
     def met_by(self, layout: Layout) -> Flag:
         steps, longest, margin, split = layout
-        noise, wanted = self.noise * split, jnp.minimum(self.steps, self.most_steps(split))
+        noise = self.noise * split
+        wanted = jnp.minimum(self.steps, self.most_steps(split))
         return (
             (noise.min() >= _LEAST_SPREAD * math.sqrt(steps))
             & (2.5 * steps >= jnp.maximum(wanted, jnp.minimum(self.steps, _FEWEST_STEPS)))
-            & (longest >= 0.8 * _STEP_REACH * noise.max() / math.sqrt(steps))
-            & (margin >= 0.8 * _MARGIN * noise.max())
+            & (longest >= _SHORTFALL * _STEP_REACH * noise.max() / math.sqrt(steps))
+            & (margin >= _SHORTFALL * _MARGIN * noise.max())
         )
 
     def layout(self, distance: float, slack: float) -> Layout:
         """For paths of up to `distance` cells along an axis. The noise may change by the factor `slack`."""
-        low, high = float(self.noise.min()) / slack, float(self.noise.max()) * slack
+        low = float(self.noise.min()) / slack
+        high = float(self.noise.max()) * slack
         wanted = max(2.0, min(float(self.steps) * slack, 1e12))
         split = math.ceil(min(_SPREAD * math.sqrt(min(wanted + 1, _FEWEST_STEPS)) / max(low, 1e-12), 1e9)) | 1
         steps = 2 * max(1, min(math.ceil(wanted / 2), int((low * split / _SPREAD) ** 2 / 2)))
@@ -91,8 +95,10 @@ class _Needs(NamedTuple):
 @jax.jit
 def _needs(grid: Grid, potential: Field, epsilon: Scalar, duration: Scalar) -> _Needs:
     grid, potential, epsilon, duration = lax.stop_gradient((grid, potential, epsilon, duration))
-    spread, walls = jnp.sqrt(epsilon * duration), potential == jnp.inf
-    noise, killing = spread / jnp.abs(_spacings(grid, spread)), jnp.where(walls, 0, potential) * duration
+    spread = jnp.sqrt(epsilon * duration)
+    walls = potential == jnp.inf
+    noise = spread / jnp.abs(_spacings(grid, spread))
+    killing = jnp.where(walls, 0, potential) * duration
     # The error of splitting, times the square of the number of steps, for a path across half the grid.
     error = jnp.zeros_like(spread)
     for axis, count in enumerate(potential.shape):
@@ -110,7 +116,8 @@ def _longest_way(open_cells: np.ndarray) -> float:
     graph = sparse.csr_array(
         (np.ones(pairs.shape[1]), tuple(pairs.astype(np.int32))), shape=(index.size,) * 2
     )
-    rooms, distances = csgraph.connected_components(graph, directed=False)[1], np.zeros(index.size)
+    rooms = csgraph.connected_components(graph, directed=False)[1]
+    distances = np.zeros(index.size)
     for _ in range(2):
         order = np.argsort(-distances)
         seeds = order[np.unique(rooms[order], return_index=True)[1]]
@@ -146,8 +153,10 @@ def check_size(chosen: Sequence[Layout], snapshots: Sequence[Snapshot], potentia
 def connect(
     start: Snapshot, end: Snapshot, potential: Field, epsilon: Scalar, duration: Scalar, layout: Layout
 ) -> tuple[KilledTransition, list[Fault]]:
-    grid, noise = _grid([start, end], potential), jnp.sqrt(epsilon * duration)
-    spacings, walls = _spacings(grid, noise), potential == jnp.inf
+    grid = _grid([start, end], potential)
+    noise = jnp.sqrt(epsilon * duration)
+    spacings = _spacings(grid, noise)
+    walls = potential == jnp.inf
     even = jnp.stack(
         [
             (

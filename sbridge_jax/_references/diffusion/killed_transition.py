@@ -29,6 +29,8 @@ _STRAINED = (
     "Take sb.resolution(marginals, reference, times), and raise the `reach` of each of its entries."
 )
 
+_MOST_STRAIN = 3e-3  # longest moves on a path. With more, cutting the steps off there changes the plan
+
 
 class KilledTransition(Diffusion):
     kernel: Walk
@@ -46,7 +48,7 @@ class KilledTransition(Diffusion):
         return jnp.sqrt(self.temperature)
 
     def doubts(self, ends: Ends) -> list[Fault]:
-        return [Fault(self.kernel.strain(*ends) > 3e-3, Status.resolution, _STRAINED)]
+        return [Fault(self.kernel.strain(*ends) > _MOST_STRAIN, Status.resolution, _STRAINED)]
 
     @property
     def _first(self) -> int:
@@ -100,12 +102,15 @@ class KilledTransition(Diffusion):
 
     def _at_points(self, fraction: Scalar, points: Float[Array, "k d"], log_weight: Vector) -> Vector:
         field, _, length = self._before(log_weight, fraction)
-        radius, dimension = 2 * self.kernel.layout.reach, len(self.spacings)
-        walls, window = self.kernel.killing == jnp.inf, (2 * radius + 1,) * dimension
+        radius = 2 * self.kernel.layout.reach
+        dimension = len(self.spacings)
+        walls = self.kernel.killing == jnp.inf
+        window = (2 * radius + 1,) * dimension
         killing = jnp.where(walls, 0, self.kernel.killing) * length
         field = jnp.pad(field - killing / 2, radius, constant_values=LOG_ZERO)
         heights = jnp.pad(jnp.where(walls, jnp.inf, killing), radius, "edge")
-        variances, last = self.kernel.spreads**2 * length, jnp.array(walls.shape) - 1
+        variances = self.kernel.spreads**2 * length
+        last = jnp.array(walls.shape) - 1
 
         def at(point: Array) -> Scalar:
             node = jnp.round(point).clip(0, last).astype(jnp.int32)
@@ -115,7 +120,8 @@ class KilledTransition(Diffusion):
             for gap, variance in zip(gaps, variances, strict=True):
                 free = (gap - jnp.arange(-radius, radius + 1, dtype=gap.dtype)) ** 2 / (2 * variance)
                 terms = values - tolls(lines) - free.reshape(-1, *(1,) * (lines.ndim - 1))
-                values, lines = jax.nn.logsumexp(terms, axis=0), lines[radius]
+                values = jax.nn.logsumexp(terms, axis=0)
+                lines = lines[radius]
             return values - own / 2
 
         normaliser = jnp.log(2 * math.pi * variances * self.spacings**2).sum() / 2
@@ -140,7 +146,9 @@ class KilledTransition(Diffusion):
     def advance(
         self, key: PRNGKeyArray, trip: Trip, state: Array, before: Moment, now: Moment
     ) -> tuple[Array, Array]:
-        steps, dimension, solid = self.kernel.layout.steps, len(self.spacings), self.kernel.killing > _SOLID
+        steps = self.kernel.layout.steps
+        dimension = len(self.spacings)
+        solid = self.kernel.killing > _SOLID
         step = jnp.floor(now.passed * steps).clip(0, steps - 1)
         earlier, passed = (jnp.maximum(moment.passed * steps - step, 0) for moment in (before, now))
         flat = lax.dynamic_slice_in_dim(trip.route, step.astype(jnp.int32) * dimension, dimension + 1)
@@ -162,7 +170,8 @@ class KilledTransition(Diffusion):
 def _limited_line(window: Field, gaps: Float[Array, " d"]) -> Scalar:
     """The window's value near its middle, on a slope that is flat at a peak, a pit or a cliff."""
     radius = len(window) // 2
-    middle, finite = (radius,) * window.ndim, jnp.where(window == jnp.inf, 0, window)
+    middle = (radius,) * window.ndim
+    finite = jnp.where(window == jnp.inf, 0, window)
     value = finite[middle]
     for axis, gap in enumerate(gaps):
         near = (*middle[:axis], slice(radius - 1, radius + 2), *middle[axis + 1 :])
@@ -176,7 +185,8 @@ def _limited_line(window: Field, gaps: Float[Array, " d"]) -> Scalar:
 
 def _any_within(marked: Array, low: Int[Array, "num d"], high: Int[Array, "num d"]) -> Array:
     """Whether each box holds a marked node, from a table of running sums."""
-    table, last = jnp.pad(marked.astype(jnp.int32), (1, 0)), jnp.array(marked.shape)[None] - 1
+    table = jnp.pad(marked.astype(jnp.int32), (1, 0))
+    last = jnp.array(marked.shape)[None] - 1
     for axis in range(marked.ndim):
         table = jnp.cumsum(table, axis)
     bounds = low.clip(0, last), high.clip(0, last) + 1

@@ -34,6 +34,7 @@ Matrix = Float[Array, "d d"]
 PerAxis = Float[Array, " d"]
 
 _DOUBLINGS = 32
+_LEAST_PIVOT = 1e3  # machine epsilons, which leaves three digits in the narrowest direction
 
 
 class OrnsteinUhlenbeck(Markov):
@@ -74,7 +75,8 @@ class OrnsteinUhlenbeck(Markov):
     def connect(self, pair: Segment, closed: bool) -> tuple["LinearTransition", list[Fault]]:
         start, end = pair.snapshots
         duration = pair.durations[0]
-        geometry, d = lax.stop_gradient((start.sites(), end.sites(), self.matrix, duration)), start.dimension
+        geometry = lax.stop_gradient((start.sites(), end.sites(), self.matrix, duration))
+        d = start.dimension
         if (
             end.dimension != d
             or self.matrix.shape not in [(), (d,), (d, d)]
@@ -88,7 +90,7 @@ class OrnsteinUhlenbeck(Markov):
         matrix = self.matrix if self.matrix.ndim == 2 else jnp.diag(jnp.broadcast_to(self.matrix, d))
         trial = _Flow.over(*lax.stop_gradient((matrix, duration))).covariance
         pivots = jnp.diag(jnp.linalg.cholesky(trial)) ** 2 / jnp.diag(trial)
-        sound = (pivots > 1e3 * jnp.finfo(trial.dtype).eps).all() & (
+        sound = (pivots > _LEAST_PIVOT * jnp.finfo(trial.dtype).eps).all() & (
             trial < duration * reach(trial.dtype) ** 4
         ).all()
         matrix = repair(matrix, sound, jnp.zeros_like(matrix))
@@ -105,7 +107,8 @@ class OrnsteinUhlenbeck(Markov):
         )
 
         whiten = _whitening(flow.covariance)
-        sources, sinks = _mapped(x, dot(whiten, flow.transition), diagonal), _mapped(y, whiten, diagonal)
+        sources = _mapped(x, dot(whiten, flow.transition), diagonal)
+        sinks = _mapped(y, whiten, diagonal)
         pull = dot(whiten, miss)
         linear = -sources.total(jnp.multiply, pull), sinks.total(jnp.multiply, pull) + dot(pull, pull) / 2
         if closed:
@@ -115,7 +118,8 @@ class OrnsteinUhlenbeck(Markov):
         else:
             unit = jnp.full_like(pull, self.epsilon**-0.5)
             kernel = gaussian(sources.scaled(unit), sinks.map(jnp.add, pull).scaled(unit))
-            own, offsets = (-linear[0], -linear[1]), (jnp.zeros_like(a), jnp.zeros_like(b))
+            own = (-linear[0], -linear[1])
+            offsets = (jnp.zeros_like(a), jnp.zeros_like(b))
         message = (
             "matrix stretches space too much over this time for this precision. Use float64, or closer times."
         )
@@ -146,7 +150,8 @@ class _Flow(NamedTuple):
                 covariance + carried + dot(carried, change.T),
             ), None
 
-        step, one = time * 2.0**-_DOUBLINGS, jnp.eye(len(matrix), dtype=matrix.dtype)
+        step = time * 2.0**-_DOUBLINGS
+        one = jnp.eye(len(matrix), dtype=matrix.dtype)
         half = matrix * (step / 2)
         first = 2 * dot(half, one + half), one + half, one + half + half.T
         change, integral, covariance = control.scan(double, first, length=_DOUBLINGS)[0]
@@ -224,7 +229,8 @@ class _Between(Pairs):
         return log_gaussian(kernel.x.points(), kernel.y.points())
 
     def log_factor(self, z: Sites, forward: bool) -> Float[Array, " k"]:
-        (f, g, a, b), (before, after) = self.ends, self.motion.flows(self.moment)
+        f, g, a, b = self.ends
+        before, after = self.motion.flows(self.moment)
         if forward:
             kernel, log_scale = self.motion.transition(before, self.x, z)
             return kernel.transpose().log_apply(f, a) + log_scale - self._whole(self.x)[1]
@@ -266,7 +272,8 @@ class LinearTransition(Diffusion):
         return snapshot.sites(self.origin).map(jnp.subtract, self.motion.course(moment))
 
     def log_factor(self, ends: Ends, moment: Moment, points: Cloud, forward: bool) -> Float[Array, " k"]:
-        z, (before, after) = self._about_course(points, moment), self.motion.flows(moment)
+        z = self._about_course(points, moment)
+        before, after = self.motion.flows(moment)
         force = dot(after.transition.T, self.motion.costate)
         # What the course took out of the two factors. It cancels in their product.
         steering = (dot(z.points(), force) + dot(force, dot(before.covariance, force)) / 2) / self.epsilon

@@ -228,7 +228,8 @@ class WithInertia(Reference):
         summary = model.frame.summary(model.bending)
 
         def read(potentials: Potentials, optimum: Scalar) -> Solved:
-            fitted, unbalanced = model, None
+            fitted = model
+            unbalanced = None
             if segment.penalties:
                 fitted, potentials = _on_targets(model, chain.marginals, potentials)
             factors = fitted.chain.factors(potentials)
@@ -242,7 +243,7 @@ class WithInertia(Reference):
             )
             return Solved(intervals, cost, unbalanced, Hidden(fitted, factors))
 
-        return Posed(ChainSystem(chain, summary), self.epsilon, faults, read)
+        return Posed(ChainSystem(chain=chain, summary=summary), self.epsilon, faults, read)
 
 
 class Hidden(NamedTuple):

@@ -153,19 +153,20 @@ def _spans(frame: Frame) -> tuple[_Span, _Span]:
 
     Given the positions each is Gaussian about a linear function of them, so these bounds hold for any plan.
     """
-    fixed, durations = lax.stop_gradient(frame), frame.durations
+    fixed = lax.stop_gradient(frame)
+    durations = frame.durations
     radii = jnp.stack(
         [_radius(sites.points(), mass) for sites, mass in zip(fixed.sites, fixed.masses, strict=True)]
     )
-    slopes, covariance = splines.slopes(durations), frame.epsilon * splines.slope_covariance(durations)
+    slopes = splines.slopes(durations)
+    covariance = frame.epsilon * splines.slope_covariance(durations)
     knots = jnp.eye(len(slopes), dtype=slopes.dtype)
     # A middle node is (x + x′)/2 + h(v - v′)/4, with a variance of εh³/48.
-    lean, own = (knots[:-1] - knots[1:]) * durations[:, None] / 4, frame.epsilon * durations**3 / 48
+    lean = (knots[:-1] - knots[1:]) * durations[:, None] / 4
+    own = frame.epsilon * durations**3 / 48
     weights = (knots[:-1] + knots[1:]) / 2 + dot(lean, slopes)
-    spread, middle_spread = (
-        jnp.sqrt(jnp.diag(covariance)),
-        jnp.sqrt(own + (dot(lean, covariance) * lean).sum(axis=1)),
-    )
+    spread = jnp.sqrt(jnp.diag(covariance))
+    middle_spread = jnp.sqrt(own + (dot(lean, covariance) * lean).sum(axis=1))
     return (
         _Span(dot(jnp.abs(slopes), radii) + _NOISE_REACH * spread[:, None], _SPACING * spread),
         _Span(dot(jnp.abs(weights), radii) + _NOISE_REACH * middle_spread[:, None], _SPACING * jnp.sqrt(own)),
@@ -187,7 +188,8 @@ def _needed(snapshots: Sequence[Snapshot], durations: Vector, epsilon: Scalar) -
 def _terms(snapshots: Sequence[Snapshot], velocities: int, nodes: int) -> float:
     total = 0.0
     for snapshot in snapshots:
-        d, size = snapshot.dimension, snapshot.mass.size
+        d = snapshot.dimension
+        size = snapshot.mass.size
         to_middle = (
             (size + nodes * max(snapshot.mass.shape)) * nodes
             if isinstance(snapshot, Grid) and d > 1
@@ -227,7 +229,8 @@ class InertialModel(Model):
     exact: bool = eqx.field(static=True)
 
     def laws(self, factors: tuple[Factors, ...]) -> list[InertialLaw]:
-        frame, steps = self.frame, self.chain.steps
+        frame = self.frame
+        steps = self.chain.steps
 
         def side(k: int, own: Array, other: Array) -> Side:
             return Side(frame.sites[k], self.velocities[k], frame.masses[k], own, other)

@@ -49,7 +49,8 @@ class Mixture(NamedTuple):
     def cell_masses(self, cells: Lattice) -> Float[Array, "..."]:
         # A lone cell takes its whole axis.
         edges = [cell_edges(axis, reach(axis.dtype) ** 2) for axis in cells.axes]
-        axes, lengths = "abcdefghijklmno"[: len(edges)], sorted(map(len, edges))
+        axes = "abcdefghijklmno"[: len(edges)]
+        lengths = sorted(map(len, edges))
         cap = jnp.where(self.mass > 0, 1 - log_mass(self.mass), headroom(self.mass.dtype) / 2)
         weights = self.mass * jnp.exp(jnp.minimum(self.log_share, jnp.minimum(cap, 2 * headroom(cap.dtype))))
 

@@ -36,7 +36,8 @@ _MOST_GROUPS = 8
 def _interpolate(values: Array, places: Array, axis: int) -> Array:
     """Cubic interpolation at fractional indices. The log of a Gaussian comes out exact."""
     first = (jnp.floor(places) - 1).clip(0, values.shape[axis] - 4)
-    t, first = places - first, first.astype(jnp.int32)
+    t = places - first
+    first = first.astype(jnp.int32)
     taps = [
         -(t - 1) * (t - 2) * (t - 3) / 6,
         t * (t - 2) * (t - 3) / 2,
@@ -83,13 +84,13 @@ class Side(NamedTuple):
 
         Over a short time the integrand is narrower than the lattice, so the nodes follow it.
         """
-        values, variance = self.factor.reshape(-1, *self.velocities.shape), epsilon * jnp.abs(time)
-        rates, exponent = (x[None] - self.sites.points()) / time, jnp.zeros_like(time)
+        values = self.factor.reshape(-1, *self.velocities.shape)
+        variance = epsilon * jnp.abs(time)
+        rates = (x[None] - self.sites.points()) / time
+        exponent = jnp.zeros_like(time)
         for k, (axis, gap) in enumerate(zip(self.velocities.axes, self.gaps(), strict=True)):
-            shrink, rate = (
-                lax.stop_gradient(jnp.minimum(1, 0.6 * jnp.sqrt(variance) / gap)),
-                rates[:, k, None],
-            )
+            shrink = lax.stop_gradient(jnp.minimum(1, 0.6 * jnp.sqrt(variance) / gap))
+            rate = rates[:, k, None]
             room = (1 - shrink) * axis[-1]
             nodes = lax.stop_gradient((1.5 * rate - v[k] / 2).clip(-room, room) + shrink * axis[None])
             values = _interpolate(values, _along((nodes - axis[0]) / gap, k + 1, values.ndim), k + 1)
@@ -145,7 +146,8 @@ class _View(NamedTuple):
         """The mean and covariance of position and velocity at the moment, given the state at the near end."""
         basis = splines.hermite(self.fraction, self.duration)
         far = einsum("ab,ivbd->ivad", basis[:, 2:], self.far.states())
-        shape, flat = far.shape[2:], far.reshape(*far.shape[:2], -1)
+        shape = far.shape[2:]
+        flat = far.reshape(*far.shape[:2], -1)
         rows, columns = np.triu_indices(flat.shape[2])
         mean_of = jax.linearize(lambda factor: self.step.backward(factor, self.far.mass), self.far.factor)[1]
         features = jnp.concatenate([flat, flat[..., rows] * flat[..., columns]], axis=2)
@@ -181,7 +183,8 @@ class _View(NamedTuple):
         mean, covariance, log_law = (
             part.swapaxes(0, 1).reshape(-1, *part.shape[2:]) for part in lax.map(toward, shares)
         )
-        lattice, axes = near.velocities.shape, np.arange(mean.shape[3])
+        lattice = near.velocities.shape
+        axes = np.arange(mean.shape[3])
         fields = [
             mean[:, :, 0],
             covariance[:, :, 0, axes, 0, axes],
@@ -195,10 +198,8 @@ class _View(NamedTuple):
             places = jnp.arange(finer * (nodes - 1) + 1, dtype=table.dtype)[None] / finer
             table = _interpolate(table, _along(places, k + 1, table.ndim), k + 1)
         table = table.reshape(len(near.mass), -1, table.shape[-1])
-        mass, log_share = (
-            jnp.repeat(near.mass, table.shape[1]),
-            jax.nn.log_softmax(table[..., -1], axis=1).ravel(),
-        )
+        mass = jnp.repeat(near.mass, table.shape[1])
+        log_share = jax.nn.log_softmax(table[..., -1], axis=1).ravel()
         table = table.reshape(-1, table.shape[-1])
         position, variance, velocity, slope = jnp.split(table[:, :-2], 4, axis=1)
         # Narrower components would show the lattice of velocities as a comb.
@@ -281,7 +282,8 @@ class PhaseLaw(InertialLaw):
 
     def log_velocity_law(self, moment: Moment, points: Cloud, velocities: Points) -> Vector:
         def given_site(view: _View) -> Vector:
-            side, log_law = view.near, view.near.log_law()
+            side = view.near
+            log_law = view.near.log_law()
 
             def at(x: Array, v: Array) -> Scalar:
                 values = log_law[jnp.argmin(((side.sites.points() - x[None]) ** 2).sum(axis=1))].reshape(

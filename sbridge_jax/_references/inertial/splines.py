@@ -35,11 +35,9 @@ def slopes(durations: Durations) -> Square:
 
 def bending(durations: Durations) -> Float[Array, "rows knots"]:
     """A matrix B such that |B x|² is ∫ẍ² along the natural spline through x."""
-    (sums, differences), to_slopes, h = (
-        _sums_and_differences(durations),
-        slopes(durations),
-        durations[:, None],
-    )
+    sums, differences = _sums_and_differences(durations)
+    to_slopes = slopes(durations)
+    h = durations[:, None]
     return jnp.vstack(
         [
             (differences - h / 2 * dot(sums, to_slopes)) * jnp.sqrt(12 / h**3),

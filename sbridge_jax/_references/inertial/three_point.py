@@ -48,7 +48,8 @@ class ThreePoint(WithInertia):
     max_terms: float | int = eqx.field(static=True)
 
     def __init__(self, epsilon: Any, *, max_terms: Any = 5e10) -> None:
-        self.epsilon, self.max_terms = as_parameter(epsilon, "epsilon"), max_terms
+        self.epsilon = as_parameter(epsilon, "epsilon")
+        self.max_terms = max_terms
 
     def choose_sizes(self, snapshots: Sequence[Snapshot], durations: Vector, spare: Any = None) -> None:
         counts = [1, *(snapshot.mass.size for snapshot in snapshots)]
@@ -73,10 +74,8 @@ class ThreePoint(WithInertia):
                 x / (spread * jnp.sqrt(self.epsilon) * durations[k]) for x in points[k : k + 3]
             )
             ratio = durations[k] / durations[k + 1]
-            behind, ahead = (
-                (1 + ratio) * log_gaussian(here, before),
-                ratio * (1 + ratio) * log_gaussian(after, here),
-            )
+            behind = (1 + ratio) * log_gaussian(here, before)
+            ahead = ratio * (1 + ratio) * log_gaussian(after, here)
             steps.append(Triple(behind, ahead, -ratio * log_gaussian(after, before)))
         rates = jnp.diff(jnp.eye(len(points), dtype=durations.dtype), axis=0) / durations[:, None]
         bending = jnp.diff(rates, axis=0) / spreads[:, None]
@@ -108,7 +107,8 @@ class ThreePointLaw(InertialLaw):
 
     def _spline(self, moment: Moment) -> tuple[Float[Array, "2 knots"], Float[Array, "2 2"]]:
         """The weights of every snapshot's point in the position and velocity, and the noise about them."""
-        durations, k = self.model.frame.durations, self.index
+        durations = self.model.frame.durations
+        k = self.index
         basis = splines.hermite(moment.passed, durations[k])
         weights = (
             dot(basis[:, 1::2], splines.slopes(durations)[k : k + 2]).at[:, k : k + 2].add(basis[:, ::2])
@@ -130,7 +130,9 @@ class ThreePointLaw(InertialLaw):
 
     def read(self, moment: Moment, readout: Callable[[Mixture], Tree]) -> Tree:
         """One Gaussian for each pair of ends, with the exact mean and variance of the rest of the spline."""
-        (weights, noise), frame, k = self._spline(moment), self.model.frame, self.index
+        weights, noise = self._spline(moment)
+        frame = self.model.frame
+        k = self.index
         points = [sites.points() for sites in frame.sites]
 
         def shifted(moments: Features, knot: int, axis: int) -> Features:
@@ -144,7 +146,8 @@ class ThreePointLaw(InertialLaw):
         def nothing(knot: int) -> Features:
             return jnp.zeros((len(points[knot]), len(points[knot - 1]), 4 * points[0].shape[1]), noise.dtype)
 
-        past, future = nothing(1), nothing(len(points) - 1)
+        past = nothing(1)
+        future = nothing(len(points) - 1)
         for interval in range(1, k + 1):
             past = self._behind(interval, shifted(past, interval - 1, 1))
         for interval in range(len(points) - 2, k, -1):
@@ -170,7 +173,8 @@ class ThreePointLaw(InertialLaw):
         )
 
     def velocity_sums(self, moment: Moment) -> tuple[Float[Array, " d"], Float[Array, "d d"]]:
-        (weights, noise), frame = self._spline(moment), self.model.frame
+        weights, noise = self._spline(moment)
+        frame = self.model.frame
         shares = [weight * sites.points() for weight, sites in zip(weights[1], frame.sites, strict=True)]
         half = sum(
             (dot(x.T * mass[None], x) / 2 for x, mass in zip(shares, frame.masses, strict=True)),

@@ -28,6 +28,8 @@ Square = Float[Array, "n n"]
 
 MAX_STATES = 4096
 
+_MOST_MISSED = 0.25  # of the movers, by rates that are to reproduce a table
+
 
 class Jumping(Markov):
     """A continuous-time chain on the states of the snapshots."""
@@ -59,7 +61,8 @@ class Jumping(Markov):
         )
         jumps = repair(jumps, slow, jnp.zeros_like(jumps))
         log_kernel, guessed = log_transitions(jumps)
-        zeros, one = jnp.zeros_like(jumps[0]), jnp.ones_like(duration)
+        zeros = jnp.zeros_like(jumps[0])
+        one = jnp.ones_like(duration)
         transition = JumpTransition(Dense(log_kernel), (zeros, zeros), one, one, jumps, guessed)
         return transition, [Fault(~slow, Status.precision, message)]
 
@@ -96,11 +99,9 @@ class Jump(Jumping):
     max_states: int = eqx.field(static=True)
 
     def __init__(self, rates: Any, rate: Any = 1.0, *, max_states: int = MAX_STATES) -> None:
-        self.rates, self.rate, self.max_states = (
-            _square(rates, "rates"),
-            as_parameter(rate, "rate"),
-            max_states,
-        )
+        self.rates = _square(rates, "rates")
+        self.rate = as_parameter(rate, "rate")
+        self.max_states = max_states
 
     @staticmethod
     def graph(adjacency: Any, rate: Any = 1.0, *, max_states: int = MAX_STATES) -> "Jump":
@@ -151,7 +152,7 @@ class Jump(Jumping):
         if np.linalg.slogdet(shares)[0] > 0:
             rates = np.where(np.eye(len(rates)) + (counts == 0), 0, np.real(logm(shares)).clip(0))
         missed = (totals * np.abs(expm(rates - np.diag(rates.sum(axis=1))) - shares)).sum()
-        if not missed <= 0.25 * (counts.sum() - counts.trace()):
+        if not missed <= _MOST_MISSED * (counts.sum() - counts.trace()):
             raise ValueError(
                 "No chain in continuous time gives these counts: too few stay. Put the stayers on the "
                 "diagonal, or for plans alone use sb.Gibbs(-np.log(counts))."

@@ -47,7 +47,8 @@ def _square_in_logs(matrix: Square, _: None) -> tuple[Square, None]:
 @jax.jit
 def log_transitions(jumps: Square) -> tuple[Square, Bool[Array, "n n"]]:
     """The log of exp(Q), where Q has `jumps` off its diagonal, and where that is only an upper bound."""
-    count, one = _squarings(jumps.dtype), jnp.eye(len(jumps), dtype=jumps.dtype)
+    count = _squarings(jumps.dtype)
+    one = jnp.eye(len(jumps), dtype=jumps.dtype)
     brief = (jumps - jnp.diag(jumps.sum(axis=1))) * 2.0**-count
     first = one + brief + dot(brief, brief) / 2
     matrix = control.scan(_square, first, length=count)[0]

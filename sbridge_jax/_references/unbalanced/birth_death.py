@@ -104,7 +104,8 @@ class BirthDeath(Reference):
         kernel, epsilon = transition.kernel, transition.epsilon
         size = start.mass.sum()
         growth = end.mass.sum() / size
-        a, b = start.probabilities(), end.probabilities() * growth
+        a = start.probabilities()
+        b = end.probabilities() * growth
         dying, breeding = self.deaths * segment.durations[0], self.births * segment.durations[0]
 
         log_totals = transition.log_totals(end)[0]
@@ -118,7 +119,8 @@ class BirthDeath(Reference):
         def read(potentials: Potentials, optimum: Scalar) -> Solved:
             f, g = potentials
             divergence = optimum + dot(a, rows) + dot(b, columns) + jnp.exp(-dying) * jnp.expm1(breeding)
-            onward, back = kernel.log_apply(g, b), kernel.transpose().log_apply(f, a)
+            onward = kernel.log_apply(g, b)
+            back = kernel.transpose().log_apply(f, a)
             left, right = deaths.reached * tilted(a, f + onward), births.reached * tilted(b, g + back)
             survivors = left.sum().clip(_FEWEST_SURVIVORS)
             ends = Ends(-onward, jnp.log(survivors) - back, left / survivors, right / survivors)
@@ -141,7 +143,8 @@ class BirthDeath(Reference):
             Fault(stranded[0] | stranded[1], Status.infeasible, INFEASIBLE),
         ]
         summary = _with_leaks(kernel.summary(a, b / b.sum()), (deaths, births))
-        return Posed(Pair(kernel, (deaths, births), summary), transition.temperature, faults, read)
+        system = Pair(kernel=kernel, marginals=(deaths, births), summary=summary)
+        return Posed(system, transition.temperature, faults, read)
 
     def _log_birthplaces(
         self, transition: Transition, start: Snapshot, end: Snapshot
@@ -160,9 +163,11 @@ class BirthDeath(Reference):
             spread = jnp.isfinite(log_volumes).all() & (weights.sum() > 0)
         elif weights is None:
             extents = _extents(start, end)
-            logs, spread = jnp.full_like(end.mass, -log_mass(extents).sum()), (extents > 0).all()
+            logs = jnp.full_like(end.mass, -log_mass(extents).sum())
+            spread = (extents > 0).all()
         else:
-            logs, spread = log_mass(weights), jnp.array(True)
+            logs = log_mass(weights)
+            spread = jnp.array(True)
         message = (
             "The newborn have no volume to appear in. Give BirthDeath `birthplaces`, or wider snapshots."
         )

@@ -52,14 +52,16 @@ def _log_totals(segment: Segment) -> Vector:
 
 
 def unequal_totals(segment: Segment) -> Fault:
-    hard, logs = _hard(segment), _log_totals(segment)
+    hard = _hard(segment)
+    logs = _log_totals(segment)
     unequal = hard & (jnp.abs(logs - logs[jnp.argmax(hard)]) > _EQUAL_TOTALS)
     return Fault(unequal.any(), Status.infeasible, _TOTALS)
 
 
 def at_best_total(segment: Segment, epsilon: Scalar, per_unit: Scalar) -> tuple[Unbalanced, Scalar]:
     """The best total for paths that cost `per_unit` at a total of 1, and their whole cost."""
-    hard, logs = _hard(segment), _log_totals(segment)
+    hard = _hard(segment)
+    logs = _log_totals(segment)
     fixed = logs[jnp.argmax(hard)]
     penalties = jnp.stack([jnp.zeros_like(epsilon) if each is None else each for each in segment.penalties])
     weights = jnp.append(jnp.where(hard, 0, penalties), epsilon)
@@ -113,14 +115,12 @@ def pose_soft(connect: Callable[[Segment], tuple[Transition, list[Fault]]], segm
         )
         return Solved(intervals, cost, unbalanced, hidden=None)
 
-    system = (
-        Pair(kernels[0], (marginals[0], marginals[1]), summary)
-        if chain is None
-        else ChainSystem(chain, summary)
-    )
-    return Posed(
-        system, epsilon, [*Verdict.first_of(verdicts).faults(), unequal_totals(segment), stranded], read
-    )
+    if chain is None:
+        system = Pair(kernel=kernels[0], marginals=(marginals[0], marginals[1]), summary=summary)
+    else:
+        system = ChainSystem(chain=chain, summary=summary)
+    faults = [*Verdict.first_of(verdicts).faults(), unequal_totals(segment), stranded]
+    return Posed(system, epsilon, faults, read)
 
 
 def _reachable(kernels: list[Kernel], segment: Segment) -> tuple[list[Vector], Vector, Fault]:

@@ -84,7 +84,8 @@ def resolves_masses(system: System, potentials: Potentials, budget: Count) -> Fl
     """
     linearised = system.linearise(potentials)
     masses = linearised.marginals
-    eps, joined = float(jnp.finfo(masses[0].dtype).eps), jnp.concatenate(masses)
+    eps = float(jnp.finfo(masses[0].dtype).eps)
+    joined = jnp.concatenate(masses)
     noise = jax.random.normal(jax.random.key(0), joined.shape, joined.dtype)
     probe = split_like(masses, jnp.where(visible(joined), noise * lax.rsqrt(joined), 0))
     response, effort = linearised.solve(probe, ConjugateGradient(_PROBE_TARGET, math.inf, 2 * eps, budget))

@@ -86,7 +86,8 @@ def _refined_potentials(system: System, fixed_point: FixedPoint) -> Potentials:
 
 
 def _refined(system: System, fixed_point: FixedPoint) -> FixedPoint:
-    system, budget = lax.stop_gradient(system), jnp.where(fixed_point.settled, 0, fixed_point.budget)
+    system = lax.stop_gradient(system)
+    budget = jnp.where(fixed_point.settled, 0, fixed_point.budget)
     potentials, settled = keep(newton_refine(system, fixed_point.potentials, budget))
     # Only derivatives in the masses ask whether they have settled. Otherwise the test is optimised away.
     settled = fixed_point.settled | (settled & resolves_masses(system, potentials, budget))
@@ -159,7 +160,9 @@ def _solve(
         lost = total(left) - total(on_occupied(left))
     else:
         size = _positive(jnp.abs(jnp.concatenate(on_occupied(rhs))).max())
-        first, source, lost = rhs, scaled(on_occupied(rhs), 1 / size), 0
+        first = rhs
+        source = scaled(on_occupied(rhs), 1 / size)
+        lost = 0
     norm = _positive(total(weighted(source)))
 
     # The solve runs down to rounding. Two clusters that exchange little mass give a part of the source
@@ -188,11 +191,13 @@ def _positive(value: Scalar) -> Scalar:
 
 def _envelope(primals: tuple, tangents: tuple) -> tuple[Scalar, Scalar]:
     """The value is stationary in the potentials, so its first derivative needs no linear solve."""
-    (system, fixed_point, temperature), tangent = primals, tangents[0]
+    system, fixed_point, temperature = primals
+    tangent = tangents[0]
     if jax.tree.leaves(_masses(tangent)):
         # The derivative in the masses is the potentials themselves.
         refined = _refined(system, fixed_point)
-        potentials, tangent = _refined_potentials(system, refined), _guard_masses(tangent, refined)
+        potentials = _refined_potentials(system, refined)
+        tangent = _guard_masses(tangent, refined)
     else:
         potentials = implicit_potentials(system, fixed_point)
 

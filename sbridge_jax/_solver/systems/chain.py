@@ -177,7 +177,8 @@ class ChainIteration(Iteration):
         marginals = tuple(marginal.tempered(scale) for marginal in self.chain.marginals)
         variants = [step.tempered(scale).variants() for step in self.chain.steps]
         exact_form = jnp.stack([each.cheapest_exact for each in variants]).max()
-        occupied, count = self.chain.occupied(), len(marginals)
+        occupied = self.chain.occupied()
+        count = len(marginals)
         least_noise = jnp.finfo(unknown.dtype).eps * (_MESSAGE_ROUNDING * count + self.rounding / scale)
 
         def residuals(form: int, potentials: Potentials) -> tuple[Residuals, Flag]:

@@ -56,7 +56,11 @@ class Pair(System):
         on_rows = 1 / (plan.ratios[0] * row_stiffness)
         on_columns = 1 / (plan.ratios[1] * column_stiffness)
         marginals = plan.targets[0] * plan.ratios[0], plan.targets[1] * plan.ratios[1]
-        diagonal = plan.operator.diagonal
+        round_trip_diagonal = plan.operator.diagonal
+
+        def diagonal() -> Vector:
+            assert round_trip_diagonal
+            return 1 - on_rows * round_trip_diagonal(on_columns)
 
         def solve_columns(rhs: Vector) -> Vector:
             return _stiffened(rhs, 1 / column_stiffness, plan.targets[1])
@@ -67,7 +71,7 @@ class Pair(System):
                 operator=lambda f: f - on_rows * plan.operator.round_trip(f, on_columns),
                 rhs=(rhs[0] - plan.row_means(solve_columns(rhs[1]))) / row_stiffness,
                 blocks=marginals[:1],
-                diagonal=diagonal and (lambda: 1 - on_rows * diagonal(on_columns)),
+                diagonal=round_trip_diagonal and diagonal,
                 singular=self.marginals[0].closed,
                 terms=sweeper.terms,
             )

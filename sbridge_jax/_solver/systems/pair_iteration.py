@@ -65,7 +65,8 @@ class PairIteration(Iteration):
             f = answer.potential
             row_tilt = answer.log_share if rows.closed else jnp.zeros_like(f)
             residual = columns.residual(g, small_g + found.columns)
-            target, gradient = residual.target.mass, residual.gradient
+            target = residual.target.mass
+            gradient = residual.gradient
             step = jnp.where(b > 0, residual.step, 0)
             extra = lengthening(step)
 
@@ -84,7 +85,8 @@ class PairIteration(Iteration):
             )
             if columns.closed:
                 # A constant changes no plan. Left in, rounding would drive the potentials along it.
-                centred_step, gradient = jnp.where(b > 0, step - drift, 0), gradient - target * surplus
+                centred_step = jnp.where(b > 0, step - drift, 0)
+                gradient = gradient - target * surplus
             else:
                 centred_step = step
             in_range = (outside == 0) & jnp.isfinite(error)
@@ -118,7 +120,7 @@ class PairIteration(Iteration):
 
         def jacobian_diagonal(at: Potentials) -> Vector:
             assert absorbed.squares
-            return absorbed.squares(*at) / (stiffness(rows) * stiffness(columns))
+            return jnp.nan_to_num(absorbed.squares(*at) / (stiffness(rows) * stiffness(columns))).clip(0, 1)
 
         return Stage(absorbed.forms, sweep, absorbed.squares and jacobian_diagonal)
 

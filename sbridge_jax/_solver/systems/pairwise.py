@@ -70,7 +70,8 @@ class Pairwise(Chain):
         ).sum()
 
     def factors(self, potentials: Potentials) -> tuple[Factors, ...]:
-        count, hidden = len(self.masses), self.steps[0].hidden_size
+        count = len(self.masses)
+        hidden = self.steps[0].hidden_size
         u = [jnp.broadcast_to(part[:, None], (len(part), hidden)) for part in potentials[:count]]
         w = [-self.level, *(part.reshape(-1, hidden) for part in potentials[count:]), 0]
 
@@ -85,7 +86,8 @@ class Pairwise(Chain):
         return tuple(map_alike(carry, intervals))
 
     def residuals(self, potentials: Potentials, normalise: bool) -> Residuals:
-        factors, count = self.factors(potentials), len(self.masses)
+        factors = self.factors(potentials)
+        count = len(self.masses)
         leaving, arriving = [f.start + f.behind for f in factors], [f.end + f.ahead for f in factors]
         if normalise:
             totals = [
@@ -99,8 +101,11 @@ class Pairwise(Chain):
         knots = zip(self.masses, [leaving[0], *arriving], [*leaving, arriving[-1]], strict=True)
         observed, tied, errors = [], [], []
         for k, (mass, before, after) in enumerate(knots):
-            sides, log_a = 1 + (0 < k < count - 1), log_mass(mass)[:, None]
-            left, right, gap = _over_hidden(before), _over_hidden(after), (before - after) / 2
+            sides = 1 + (0 < k < count - 1)
+            log_a = log_mass(mass)[:, None]
+            left = _over_hidden(before)
+            right = _over_hidden(after)
+            gap = (before - after) / 2
             log_ratio = jnp.logaddexp(left, right) - math.log(2)
             weight = sides * mass * (1 if normalise else bounded_ratio(log_ratio))
             observed.append(
