@@ -95,6 +95,18 @@ class Bridge(eqx.Module):
         """The logarithm of `plan(i)`, also where that underflows. Impossible moves give -inf."""
         return self._vouch(readouts.log_plan(self._interval_within(i, max_entries))) + self._log_total(i)
 
+    @abc.abstractmethod
+    def transport_cost(self, i: int = 0) -> Scalar:
+        """The action summed over `plan(i)`: `cost` without its entropy or penalties.
+
+        Under `Brownian` it is the mean of |x - y|² / 2h, and under `Gibbs` the mean cost. Neither this nor
+        `entropy` forms the plan of a Gaussian kernel.
+        """
+
+    def entropy(self, i: int = 0) -> Scalar:
+        """-Σ p log p, where p is `plan(i)` divided by its total."""
+        return self._vouch(readouts.entropy(self._interval(i)))
+
     def deaths(self, i: int = 0) -> Float[Array, "..."]:
         """Under `BirthDeath`, the mass at each site of snapshot `i` that is gone by the next."""
         return self._turnover("deaths", i)
@@ -207,14 +219,15 @@ class Bridge(eqx.Module):
         """
 
     @abc.abstractmethod
-    def sample(self, key: PRNGKeyArray, num: Any, times: Any = None) -> Array:
+    def sample(self, key: PRNGKeyArray, num: Any, times: Any = None, *, weighted: bool = False) -> Any:
         """Exact paths, of shape `(num, len(times), d)`. `times` defaults to the snapshots' own.
 
         On a grid, paths pass through cell centres at the snapshots' times. Over labelled states the
         result holds their indices, with shape `(num, len(times))`.
 
-        Derivatives follow each path with its ends' indices held fixed. They leave out how the plan
-        itself changes, so take the gradient of an expectation through `push`, `pull` or `marginal`.
+        With `weighted=True` the result is `(paths, weights)`. The weights, of shape `(num,)`, are all 1, and
+        their derivative is that of each path's probability, so the mean of `weights * f(paths)` has an
+        unbiased gradient. Without them, a derivative that would change the plan raises.
         """
 
     def _draws(self, num: Any, times: Any) -> tuple[int, Compensated]:

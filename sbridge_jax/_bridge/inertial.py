@@ -14,6 +14,7 @@ from .._inputs.times import locate, outside_fault
 from .._jax import hardware
 from .._jax.alike import apply_to_one, scan_alike
 from .._kernels.gaussian.entries import Points
+from .._kernels.hidden.base import States
 from .._numerics.arrays import Scalar, dot, einsum
 from .._numerics.compensated import Compensated
 from .._numerics.logs import log_mass
@@ -22,8 +23,7 @@ from .._references.inertial import splines
 from .._references.inertial.base import Hidden
 from .base import Bridge
 from .readouts import inside, point_faults
-
-Paths = Float[Array, "num t d"]
+from .weights import with_weights
 
 _NO_FACTORS = "An inertial bridge's factors depend on the velocity. Use phase_density or control."
 
@@ -79,19 +79,22 @@ class InertialBridge(Bridge):
         """KL(bridge | reference started from the first snapshot, with a flat law for the velocity)."""
         return self._settle(*_action(self._closed("kl")))[1]
 
-    def sample(self, key: PRNGKeyArray, num: Any, times: Any = None) -> Paths:
+    def sample(self, key: PRNGKeyArray, num: Any, times: Any = None, *, weighted: bool = False) -> Any:
         """The positions of `sample_states`."""
-        return self.sample_states(key, num, times)[0]
+        return _positions(self.sample_states(key, num, times, weighted=weighted), weighted)
 
-    def splines(self, key: PRNGKeyArray, num: Any, times: Any = None) -> Paths:
+    def splines(self, key: PRNGKeyArray, num: Any, times: Any = None, *, weighted: bool = False) -> Any:
         """Paths without their noise: the natural cubic splines through sampled points."""
-        return self.sample_states(key, num, times, noise=False)[0]
+        return _positions(self.sample_states(key, num, times, noise=False, weighted=weighted), weighted)
 
     def sample_states(
-        self, key: PRNGKeyArray, num: Any, times: Any = None, *, noise: bool = True
-    ) -> tuple[Paths, Paths]:
+        self, key: PRNGKeyArray, num: Any, times: Any = None, *, noise: bool = True, weighted: bool = False
+    ) -> Any:
         """Exact paths and their velocities, each of shape `(num, len(times), d)`. See `Bridge.sample`."""
-        return self._settle(*_sample(self._single(), key, *self._draws(num, times), noise))
+        return self._settle(*_sample(self._single(), key, *self._draws(num, times), noise, weighted))
+
+    def transport_cost(self, i: int = 0) -> Scalar:
+        raise ValueError("An inertial action belongs to the whole path, not to one plan. Use cost or action.")
 
     def log_factors(self, i: int = 0) -> Any:
         raise ValueError(_NO_FACTORS)
@@ -110,6 +113,10 @@ class InertialBridge(Bridge):
                 f"velocities has shape {speeds.shape}, but points has shape {cloud.points.shape}."
             )
         return cloud, speeds
+
+
+def _positions(states: Any, weighted: bool) -> Any:
+    return (states[0][0], states[1]) if weighted else states[0]
 
 
 @hardware.placed
@@ -194,24 +201,23 @@ def _action(bridge: InertialBridge) -> tuple[tuple[Action, Scalar], Verdict]:
 @hardware.placed
 @eqx.filter_jit
 def _sample(
-    bridge: InertialBridge, key: PRNGKeyArray, num: int, times: Compensated, noise: bool
-) -> tuple[tuple[Paths, Paths], Verdict]:
+    bridge: InertialBridge, key: PRNGKeyArray, num: int, times: Compensated, noise: bool, weighted: bool
+) -> tuple[Any, Verdict]:
     model = bridge.hidden.model
     frame = bridge.hidden.model.frame
-    steps, masses, factors = lax.stop_gradient((model.chain.steps, frame.masses, bridge.hidden.factors))
+    masses = frame.masses
+    factors = bridge.hidden.factors
     first_key, noise_key, *keys = jax.random.split(key, len(factors) + 2)
-    first = factors[0].start + factors[0].behind + log_mass(masses[0])[:, None]
-    state = tuple(
-        part.astype(jnp.int32)
-        for part in jnp.divmod(draw_many(first_key, first.ravel(), num), first.shape[1])
-    )
-    intervals = list(zip(steps, keys, (interval.end for interval in factors), masses[1:], strict=True))
-    sites, hidden = zip(
-        *scan_alike(
-            lambda state, interval: interval[0].draw(interval[1], state, *interval[2:]), state, intervals
-        ),
-        strict=True,
-    )
+    log_law = factors[0].start + factors[0].behind + log_mass(masses[0])[:, None]
+    first, log_probability = draw_many(first_key, log_law.ravel(), num)
+    state = States(first // log_law.shape[1], first % log_law.shape[1], log_probability)
+    intervals = list(zip(model.chain.steps, keys, (each.end for each in factors), masses[1:], strict=True))
+
+    def advance(state: States, interval: tuple) -> States:
+        step, key, message, mass = interval
+        return step.draw(key, state, message, mass)
+
+    sites, hidden, log_probabilities = zip(*scan_alike(advance, state, intervals), strict=True)
     knots = jnp.stack(
         [each.sites().points()[at] for each, at in zip(bridge.snapshots, sites, strict=True)], axis=1
     )
@@ -250,4 +256,5 @@ def _sample(
     positions += lax.stop_gradient(
         jnp.where(place.at_snapshot[None, :, None], knots[:, place.nearest] - positions, 0)
     )
-    return (positions, states[1]), Verdict.of([outside_fault(place, "times")])
+    paths = with_weights((positions, states[1]), log_probabilities[-1], weighted)
+    return paths, Verdict.of([outside_fault(place, "times")])

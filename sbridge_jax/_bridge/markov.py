@@ -18,6 +18,9 @@ class MarkovBridge(Bridge):
     def kl(self) -> Scalar:
         return self._settle(*readouts.kl(self._closed("kl")._timeline(), self.cost))
 
+    def transport_cost(self, i: int = 0) -> Scalar:
+        return self._counted(readouts.mean_action(self._interval(i)), i)
+
     def log_factors(self, i: int = 0) -> tuple[Float[Array, "..."], Float[Array, "..."]]:
         forward, backward = self._vouch(readouts.log_factors(self._interval(i)))
         forward += self._log_total(i)
@@ -34,10 +37,10 @@ class MarkovBridge(Bridge):
     def backward_drift(self, t: Any, points: Any) -> Float[Array, "k d"]:
         return self._settle(*readouts.drift(self._timeline(), self._time(t), self._points(points), True))
 
-    def sample(self, key: PRNGKeyArray, num: Any, times: Any = None) -> Array:
+    def sample(self, key: PRNGKeyArray, num: Any, times: Any = None, *, weighted: bool = False) -> Any:
         if self.unbalanced and self.unbalanced.deaths and len(self.intervals) > 1:
             raise ValueError("Under BirthDeath each pair of snapshots has its own survivors. Solve one pair.")
-        return self._settle(*sample_paths(self._timeline(), key, *self._draws(num, times)))
+        return self._settle(*sample_paths(self._timeline(), key, *self._draws(num, times), weighted))
 
     def _cross_entropy(self) -> Scalar:
         if self.unbalanced and self.unbalanced.divergences:

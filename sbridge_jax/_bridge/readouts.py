@@ -12,10 +12,11 @@ from .._inputs.snapshots import Cloud, Grid, Snapshot
 from .._inputs.times import Moment, Place, locate, outside_fault
 from .._jax import hardware
 from .._jax.alike import apply_to_one
-from .._kernels.dense import plan_matrix
+from .._kernels.dense import Dense, plan_matrix
+from .._kernels.gaussian.base import Gaussian
 from .._numerics.arrays import Scalar, Vector, choose, dot
 from .._numerics.compensated import Compensated
-from .._numerics.logs import log_mass
+from .._numerics.logs import LOG_ZERO, log_mass
 from .._references.laws import NO_TIMES, Interval, PathLaw
 
 
@@ -55,6 +56,44 @@ def pull(interval: Interval, weights: Float[Array, "m k"]) -> Float[Array, "n k"
     return interval.ends.a[:, None] * jax.vmap(interval.law.kernel.plan_operator(*interval.ends).rows, 1, 1)(
         weights
     )
+
+
+def _mean_log_kernel(interval: Interval) -> tuple[Vector, Vector]:
+    """For each row, the plan's mean of log K, and its KL divergence from the columns' masses."""
+    kernel = interval.law.kernel
+    _, g, _, b = interval.ends
+    if isinstance(kernel, Gaussian):
+        # Both are slopes of a log sum, so no matrix is formed.
+        def log_sums(power: Scalar, weight: Scalar) -> Vector:
+            return kernel.tempered(1 / power).log_apply(weight * g, b)
+
+        one = jnp.ones_like(g[0])
+        _, mean = jax.jvp(lambda power: log_sums(power, one), (one,), (one,))
+        total, exponent = jax.jvp(lambda power: log_sums(power, power), (one,), (one,))
+        return mean, exponent - total
+    log_kernel = kernel.log_matrix()
+    total = Dense(log_kernel).log_apply(g, b)
+    given_row = plan_matrix(log_kernel, -total, g, jnp.ones_like(total), b)
+    log_kernel = jnp.where(log_kernel > LOG_ZERO, log_kernel, 0)
+    return (given_row * log_kernel).sum(axis=1), (given_row * (log_kernel + g[None] - total[:, None])).sum(
+        axis=1
+    )
+
+
+@hardware.placed
+@jax.jit
+def mean_action(interval: Interval) -> Scalar:
+    transition, (_, _, a, b) = interval
+    rows, columns = transition.offsets
+    return dot(a, rows - transition.epsilon * _mean_log_kernel(interval)[0]) + dot(b, columns)
+
+
+@hardware.placed
+@jax.jit
+def entropy(interval: Interval) -> Scalar:
+    _, _, a, b = interval.ends
+    own = sum(dot(mass, jnp.where(mass > 0, log_mass(mass), 0)) for mass in (a, b))
+    return -own - dot(a, _mean_log_kernel(interval)[1])
 
 
 def _gauge(interval: Interval) -> Scalar:

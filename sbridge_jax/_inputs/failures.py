@@ -29,6 +29,7 @@ class Status(enum.IntEnum):
     infeasible = 3
     resolution = 4
     unidentified = 5
+    no_derivative = 6
     invalid_mass = 10
     invalid_points = 11
     invalid_reference = 12

@@ -125,7 +125,8 @@ class Grid(Snapshot):
         corner = self.corner()
         axes = zip(self.sites(corner).axes, other.sites(corner).axes, self.widths(), strict=True)
         slack = [
-            jnp.abs(mine - theirs) <= _SAME_CELL * jnp.nan_to_num(width, posinf=0) for mine, theirs, width in axes
+            jnp.abs(mine - theirs) <= _SAME_CELL * jnp.nan_to_num(width, posinf=0)
+            for mine, theirs, width in axes
         ]
         return jnp.concatenate(slack).all()
 

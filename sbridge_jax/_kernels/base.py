@@ -14,6 +14,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from .._numerics.arrays import Count, Flag, Scalar, Vector
 from .._numerics.logs import headroom
+from .._numerics.sampling import Draw
 from .sweeper import PlanOperator, Sweeper
 
 
@@ -78,9 +79,7 @@ class Kernel(LogOperator):
         """The rows that have an allowed move to some column with mass."""
 
     @abc.abstractmethod
-    def draw(
-        self, key: PRNGKeyArray, rows: Int[Array, " num"], log_weight: Float[Array, " m"]
-    ) -> Int[Array, " num"]:
+    def draw(self, key: PRNGKeyArray, rows: Int[Array, " num"], log_weight: Float[Array, " m"]) -> Draw:
         """For each row i, draw a column with probability proportional to K_ij exp(log_weight_j)."""
 
     @abc.abstractmethod

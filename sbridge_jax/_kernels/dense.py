@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from .._jax.batching import pooled
 from .._numerics.arrays import Scalar, Vector, dot, einsum
 from .._numerics.logs import LOG_ZERO, headroom, log_mass, scaled_mass, unit_mass
-from .._numerics.sampling import inverse_cdf
+from .._numerics.sampling import Draw, inverse_cdf
 from .._numerics.tiles import map_tiles
 from .base import Kernel, Summary, Variants
 from .sweeper import Absorbed, CoarseProblem, PlanOperator, Rows, Sums, Sweeper
@@ -65,9 +65,7 @@ class Dense(Kernel):
         allowed = (self.log_kernel > LOG_ZERO).astype(mass.dtype)
         return dot(allowed, (mass > 0).astype(mass.dtype)) > 0
 
-    def draw(
-        self, key: PRNGKeyArray, rows: Int[Array, " num"], log_weight: Float[Array, " m"]
-    ) -> Int[Array, " num"]:
+    def draw(self, key: PRNGKeyArray, rows: Int[Array, " num"], log_weight: Float[Array, " m"]) -> Draw:
         uniform = jax.random.uniform(key, rows.shape, log_weight.dtype)
         return map_tiles(
             lambda tile: inverse_cdf(self.log_kernel[tile[0]] + log_weight[None], tile[1]),

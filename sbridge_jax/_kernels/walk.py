@@ -19,7 +19,7 @@ from .._inputs.sites import Lattice
 from .._jax import control
 from .._numerics.arrays import Scalar, Vector, dot
 from .._numerics.logs import LOG_ZERO, log_mass
-from .._numerics.sampling import inverse_cdf
+from .._numerics.sampling import Draw, inverse_cdf
 from .._numerics.tiles import map_tiles
 from .base import Kernel, Summary, Variants, plan_by_log_apply
 from .gaussian.choice import gaussian
@@ -206,33 +206,38 @@ class Walk(Kernel):
 
     def routes(
         self, key: PRNGKeyArray, rows: Int[Array, " num"], log_weight: Vector
-    ) -> tuple[Int[Array, " num"], Int[Array, "moves num"]]:
-        """`draw`, and the flat index of the node at the start and after every move."""
+    ) -> tuple[Draw, Int[Array, "moves num"]]:
+        """Where walks from `rows` end, and the flat index of the node at the start and after every move.
+
+        The probability is that of the whole route.
+        """
         lattice = self.killing.shape
         reach = self.layout.reach
         weights = self.log_weights()
         offsets = jnp.arange(-reach, reach + 1, dtype=jnp.int32)
 
-        def two_steps(nodes: Array, ahead: tuple[Array, Array]) -> tuple[Array, Array]:
+        def two_steps(nodes: Array, ahead: tuple[Array, Array]) -> tuple[Array, tuple]:
             visited = [nodes]
+            log_probability = 0
             for axis, field, uniform in zip(self._order, ahead[0], ahead[1], strict=True):
                 odds = _band(field, axis, reach, "constant") + weights[axis]
                 odds = jnp.moveaxis(odds, (0, 1), (-1, axis)).reshape(-1, len(offsets))
-                chosen = inverse_cdf(odds[visited[-1]], jax.random.uniform(uniform, nodes.shape, odds.dtype))
+                chosen, term = inverse_cdf(
+                    odds[visited[-1]], jax.random.uniform(uniform, nodes.shape, odds.dtype)
+                )
                 visited.append(visited[-1] + offsets[chosen] * math.prod(lattice[axis + 1 :]))
-            return visited[-1], jnp.stack(visited[1:])
+                log_probability += term
+            return visited[-1], (jnp.stack(visited[1:]), log_probability)
 
         rounds = self.layout.steps // 2, len(self._order)
         ahead = self.fields(log_weight)[-2::-1].reshape(*rounds, *lattice)
         centres = jnp.arange(self.killing.size, dtype=jnp.int32).reshape(lattice)[self._centres].ravel()
         keys = jax.random.split(key, rounds)
-        last, visited = control.scan(two_steps, centres[rows], (ahead, keys))
+        last, (visited, terms) = control.scan(jax.checkpoint(two_steps), centres[rows], (ahead, keys))
         nodes = jnp.concatenate([centres[rows][None], visited.reshape(-1, len(rows))])
-        return jnp.searchsorted(centres, last), nodes
+        return Draw(jnp.searchsorted(centres, last).astype(jnp.int32), terms.sum(axis=0)), nodes
 
-    def draw(
-        self, key: PRNGKeyArray, rows: Int[Array, " num"], log_weight: Float[Array, " m"]
-    ) -> Int[Array, " num"]:
+    def draw(self, key: PRNGKeyArray, rows: Int[Array, " num"], log_weight: Float[Array, " m"]) -> Draw:
         return self.routes(key, rows, log_weight)[0]
 
 

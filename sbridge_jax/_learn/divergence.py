@@ -1,23 +1,47 @@
 """The debiased loss between two snapshots."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Int
 
-from .._inputs.failures import Verdict
-from .._jax import hardware
-from .._jax.alike import map_alike
-from .._numerics.arrays import Scalar
+from .._bridge.base import Start
+from .._inputs.failures import Fault, Status, Verdict
+from .._jax import control, hardware
+from .._jax.alike import alike, map_alike
+from .._jax.batching import batch_max
+from .._numerics.arrays import Flag, Scalar, choose
 from .._references.markov import Markov
 from .._solve.join import Task
 from .._solve.problem import Problem, as_problem
 from .._solver.driver import solve_symmetric
 from .._solver.implicit.rule import nan_derivative_if
+from .._solver.loop import Solution
 from .._solver.methods import Method
 from .._solver.options import MAX_STEPS, make_settings, option_faults
 from .._solver.stopping import Settings
+from .._solver.systems.base import System
+
+
+class _SelfTerm(NamedTuple):
+    """A snapshot's bridge to itself."""
+
+    system: System
+    solution: Solution
+    symmetric: Flag  # its two potentials are equal
+
+
+class State(eqx.Module):
+    """What one `divergence` leaves for the next."""
+
+    status: Int[Array, ""]
+    steps: Int[Array, " 3"]  # on a against b, a against a, and b against b
+    start: Start = eqx.field(repr=False)
+    self_terms: tuple[_SelfTerm, ...] = eqx.field(repr=False)
 
 
 def divergence(
@@ -29,35 +53,54 @@ def divergence(
     method: Method | None = None,
     tol: Any = None,
     max_steps: Any = MAX_STEPS,
+    init: State | None = None,
+    return_state: bool = False,
     throw: bool = True,
-) -> Scalar:
+) -> Any:
     """The Sinkhorn divergence, cost(a, b) - cost(a, a) / 2 - cost(b, b) / 2.
 
     `cost` alone is least when one snapshot is narrower than the other. This is zero when they are equal,
-    and for `Brownian` positive otherwise, so it is the loss to train with.
+    and for `Brownian` positive otherwise, so it is the loss to train with. Between two `Soft` snapshots it
+    also has the term ε (total of a - total of b)² / 2, which keeps it so.
 
-    The arguments are those of `solve`. With `throw=False` a failure gives NaN. Masked out, as by
+    The other arguments are those of `solve`. With `throw=False` a failure gives NaN. Masked out, as by
     `jnp.where(jnp.isnan(value), 0, value)`, it adds nothing to any gradient.
+
+    Args:
+        init: the state of a call on snapshots of the same shapes. The solve starts from it, and a snapshot
+            that has not changed, such as a fixed target, is not solved against itself again.
+        return_state: return `(value, state)`. The state has a `status`, and the `steps` of the three solves.
 
     >>> x = np.array([0.0, 1.0, 2.0])
     >>> round(float(sb.divergence(sb.Cloud(x), sb.Cloud(x + 3), sb.Brownian(0.5))), 3)  # 3² / 2
     4.5
     """
     problem = as_problem([a, b], reference, times, names=("a", "b"))
-    if problem.penalties or not isinstance(reference, Markov):
-        raise ValueError(
-            "divergence needs a closed population and a reference with no inertia. Otherwise use bridge.cost."
+    if not isinstance(reference, Markov):
+        raise ValueError("divergence needs a reference with no inertia, births or deaths. Use bridge.cost.")
+    if any(penalty is None for penalty in problem.penalties):
+        raise ValueError("divergence treats a and b alike, so both must be Soft or neither.")
+    if not isinstance(init, State | None):
+        raise TypeError(
+            f"init must be the state of divergence(..., return_state=True), not {type(init).__name__}."
         )
     problem = problem.sized()
-    value, verdict = _divergence(problem, make_settings(problem.dtype, method, tol, max_steps), throw)
-    return verdict.enforce(value) if throw else value
+    settings = make_settings(problem.dtype, method, tol, max_steps)
+    value, state, verdict = _divergence(problem, settings, lax.stop_gradient(init), return_state, throw)
+    value = verdict.enforce(value) if throw else value
+    return (value, state) if return_state else value
 
 
 @hardware.placed
 @eqx.filter_jit
-def _divergence(problem: Problem, settings: Settings, throw: bool) -> tuple[Scalar, Verdict]:
+def _divergence(
+    problem: Problem, settings: Settings, init: State | None, return_state: bool, throw: bool
+) -> tuple[Scalar, State | None, Verdict]:
     problem, faults = problem.checked()
     faults += option_faults(settings)
+    if problem.penalties:
+        unequal = jnp.not_equal(*problem.penalties)  # pyright: ignore[reportArgumentType]
+        faults.append(Fault(unequal, Status.invalid_option, "divergence needs one penalty for both a and b."))
     reference = problem.reference
     assert isinstance(reference, Markov)
     a, b = problem.snapshots
@@ -65,18 +108,46 @@ def _divergence(problem: Problem, settings: Settings, throw: bool) -> tuple[Scal
         Task.of(reference, dataclasses.replace(problem.whole(), snapshots=pair), faults)
         for pair in [(a, b), (a, a), (b, b)]
     )
-    outcome = across.solve(settings, None, throw)
-    value = outcome.solved.cost
-    verdict = outcome.verdict
+    inputs = [task.for_loop(settings) for task in selves]
+    known = init.self_terms if init else (None, None)
+    if init and not alike([term.system for term in init.self_terms], [system for system, _ in inputs]):
+        raise ValueError("init comes from snapshots of other shapes, or from another kind of reference.")
+
     # Only the loop is mapped, so a term that is not differentiated pays for no derivative.
-    solutions = map_alike(
-        lambda inputs: solve_symmetric(*inputs, certain=reference.symmetric),
-        [task.for_loop(settings) for task in selves],
+    terms = map_alike(
+        lambda item: _self_term(*item[0], item[1], reference.symmetric), list(zip(inputs, known, strict=True))
     )
-    for task, (solution, equal) in zip(selves, solutions, strict=True):
-        outcome = task.outcome(solution, equal, throw)
-        value -= outcome.solved.cost / 2
-        verdict = verdict.followed_by(outcome.verdict)
-    if throw:
-        return value, verdict
-    return nan_derivative_if(verdict.failed, value) + jnp.where(verdict.failed, jnp.nan, 0), verdict
+    outcomes = [across.solve(settings, init and init.start, throw)]
+    value = outcomes[0].solved.cost
+    verdict = outcomes[0].verdict
+    for task, term in zip(selves, terms, strict=True):
+        outcomes.append(task.outcome(settings, term.solution, term.symmetric, throw))
+        value -= outcomes[-1].solved.cost / 2
+        verdict = verdict.followed_by(outcomes[-1].verdict)
+    if problem.penalties:
+        value += outcomes[0].solved.intervals[0].law.epsilon * (a.mass.sum() - b.mass.sum()) ** 2 / 2
+    if not throw:
+        value = nan_derivative_if(verdict.failed, value) + jnp.where(verdict.failed, jnp.nan, 0)
+    steps = jnp.stack([outcome.solution.steps for outcome in outcomes])
+    state = State(verdict.status, steps, lax.stop_gradient(outcomes[0].start), tuple(terms))
+    return value, state if return_state else None, verdict
+
+
+def _self_term(system: System, settings: Settings, known: _SelfTerm | None, certain: bool) -> _SelfTerm:
+    """It takes no steps if it is `known` already. `certain` is `solve_symmetric`'s."""
+    if known is None:
+        return _SelfTerm(system, *solve_symmetric(system, settings, certain, None))
+    # A summary's sums depend on how they were compiled, and it follows from the rest.
+    parts = [
+        jax.tree.leaves(dataclasses.replace(each, summary=jax.tree.map(jnp.zeros_like, each.summary)))
+        for each in (system, known.system)
+    ]
+    same = jnp.stack(jax.tree.map(jnp.array_equal, *parts)).all()
+    same &= (known.solution.status == Status.converged) & (known.solution.error <= settings.eased_tol)
+    reused = known.solution._replace(steps=jnp.zeros_like(known.solution.steps)), known.symmetric
+    fresh = control.cond(
+        batch_max(~same),
+        lambda: solve_symmetric(system, settings, certain, known.solution.potentials),
+        lambda: reused,
+    )
+    return _SelfTerm(system, *choose(same, reused, fresh))

@@ -1,5 +1,6 @@
 """The loss that a fit minimises, as a function of its coordinates."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -80,7 +81,8 @@ def pose(problem: Problem, evidence: Any, where: Callable[[Any], Any], tol: Any)
     Verdict.of(problem.checked()[1]).enforce(None)
     sizes = np.array([each.sample_size(problem) for each in evidence])
     weights = np.ones_like(sizes) if np.isnan(sizes).any() else sizes
-    settings = make_settings(problem.dtype, None, tol, MAX_STEPS)
+    # A likelihood sees the rarest moves.
+    settings = dataclasses.replace(make_settings(problem.dtype, None, tol, MAX_STEPS), thorough=True)
     chart = Chart.of(problem.reference, where, problem.dtype)
     shares = jnp.asarray(weights / weights.sum(), problem.dtype)
     return Objective(problem, settings, chart, evidence, shares), float(sizes.sum())

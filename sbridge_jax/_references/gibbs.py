@@ -17,13 +17,17 @@ from .._kernels.dense import Dense
 from .._numerics.arrays import Scalar, Vector
 from .._numerics.compensated import Compensated
 from .._numerics.logs import reach
-from .._numerics.tiles import map_tiles
 from .base import Segment, checked_positive
+from .costs import pairwise_costs
 from .laws import Ends, Transition
 from .markov import Markov
 
 Costs = Float[Array, "n m"]
 
+_NO_DERIVATIVE = (
+    "Gibbs' cost has a derivative that is NaN or infinite at some pair of points. Smooth it there, as by "
+    "sqrt(x + 1e-12), or guard the argument too: jnp.where(ok, f(jnp.where(ok, x, 1)), 0)."
+)
 _MOST_LOST = 1e-3  # of a snapshot's extent, to the rounding of its points
 
 
@@ -107,20 +111,15 @@ class Gibbs(Markov):
             )
         a, b = pooled(masses, lax.stop_gradient((x, y)))
 
-        def one(x: Array, y: Array) -> Scalar:
-            value = jnp.asarray(cost(x, y), x.dtype)
-            if value.size != 1:
-                raise ValueError(f"Gibbs' cost must return a scalar, but returned shape {value.shape}.")
-            return value.reshape(())
-
-        targets = _tame(y, b, 64)
-        every_pair = jax.vmap(jax.vmap(one, (None, 0)), (0, None))
-        costs = map_tiles(lambda tile: every_pair(tile, targets), _tame(x, a, 32), y.size)
+        costs, undefined = pairwise_costs(cost, _tame(x, a), _tame(y, b))
         message = (
             "The points are too far from the origin for float32, and a Gibbs cost cannot be assumed to "
             "ignore a shift. Subtract a common centre from both snapshots, or use float64."
         )
-        return costs, [Fault(_rounded_away(start, a) | _rounded_away(end, b), Status.precision, message)]
+        return costs, [
+            Fault(_rounded_away(start, a) | _rounded_away(end, b), Status.precision, message),
+            Fault(undefined, Status.no_derivative, _NO_DERIVATIVE),
+        ]
 
 
 def _least(costs: Costs, mass: Array, axis: int) -> Vector:
@@ -128,14 +127,11 @@ def _least(costs: Costs, mass: Array, axis: int) -> Vector:
     return jnp.where(least < jnp.inf, least, 0)
 
 
-def _tame(points: Float[Array, "n d"], mass: Vector, ulps: int) -> Float[Array, "n d"]:
-    """Bring far padding within range, and move all padding slightly: at zero a norm has no derivative."""
-    fixed = lax.stop_gradient(points)
-    heaviest = fixed[jnp.argmax(mass)][None]
+def _tame(points: Float[Array, "n d"], mass: Vector) -> Float[Array, "n d"]:
+    """Bring far padding within range."""
     occupied = mass[:, None] > 0
-    limit = jnp.where(occupied, jnp.abs(fixed), 0).max() * reach(points.dtype) ** 0.5
-    padding = jnp.clip(points, -limit, limit)
-    return jnp.where(occupied, points, padding + (heaviest - padding) * (ulps * jnp.finfo(points.dtype).eps))
+    limit = jnp.where(occupied, jnp.abs(lax.stop_gradient(points)), 0).max() * reach(points.dtype) ** 0.5
+    return jnp.where(occupied, points, jnp.clip(points, -limit, limit))
 
 
 def _rounded_away(snapshot: Snapshot, mass: Vector) -> Array:

@@ -14,6 +14,7 @@ from .._inputs.times import Moment
 from .._kernels.base import Kernel
 from .._numerics.arrays import Scalar, Vector
 from .._numerics.logs import log_mass
+from .._numerics.sampling import Draw
 
 NO_TIMES = "This reference has no times between snapshots, only plans. sb.Brownian has them."
 NO_GRID = "The snapshots share no grid, so between them marginal needs one: marginal(t, grid=sb.Grid(...))."
@@ -123,7 +124,7 @@ class Transition(eqx.Module):
     def doubts(self, ends: Ends) -> list[Fault]:
         """As `PathLaw.doubts`."""
 
-    def route(self, key: PRNGKeyArray, ends: Ends, rows: Int[Array, " num"]) -> tuple[Array, Any]:
+    def route(self, key: PRNGKeyArray, ends: Ends, rows: Int[Array, " num"]) -> tuple[Draw, Any]:
         """Draw where paths from `rows` arrive, and whatever else `MarkovLaw.advance` needs of them."""
         return self.kernel.draw(key, rows, ends.g + log_mass(ends.b)), None
 
@@ -138,11 +139,17 @@ class Trip(NamedTuple):
     route: Any  # see `Transition.route`
 
 
+class Advanced(NamedTuple):
+    """Sampled paths at a new time."""
+
+    state: Array  # shaped like `Trip.start`
+    position: Array
+    log_probability: Array | float = 0.0  # of any discrete choice on the way
+
+
 class MarkovLaw(PathLaw, Transition):
     """A transition whose paths can be drawn one time after another."""
 
     @abc.abstractmethod
-    def advance(
-        self, key: PRNGKeyArray, trip: Trip, state: Array, before: Moment, now: Moment
-    ) -> tuple[Array, Array]:
-        """The paths' new state, shaped like `trip.start`, and where they are. An interval starts afresh."""
+    def advance(self, key: PRNGKeyArray, trip: Trip, state: Array, before: Moment, now: Moment) -> Advanced:
+        """Move the paths on from their last `state`. An interval starts afresh."""

@@ -61,15 +61,23 @@ class Task(NamedTuple):
             warm = lax.stop_gradient(
                 tuple((part * ratio).astype(temperature.dtype) for part in start.potentials)
             )
-        return self.outcome(solve_system(*self.for_loop(settings), warm), jnp.array(False), throw)
+        return self.outcome(settings, solve_system(*self.for_loop(settings), warm), jnp.array(False), throw)
 
-    def outcome(self, solution: Solution, settled: Flag, throw: bool) -> Outcome:
+    def outcome(self, settings: Settings, solution: Solution, settled: Flag, throw: bool) -> Outcome:
         """The loop's answer, given its derivatives and read. `settled` is `FixedPoint`'s."""
         system, temperature, _, read = self.posed
         solution = solution._replace(error=jnp.where(self.invalid.failed, jnp.inf, solution.error))
         verdict = self.invalid.then(status_faults(solution.status))
-        fixed_point = FixedPoint(solution.potentials, solution.steps, verdict.failed, settled, throw)
-        potentials = implicit_potentials(system, fixed_point)
+        fixed_point = FixedPoint(
+            potentials=solution.potentials,
+            steps=solution.steps,
+            tol=lax.stop_gradient(settings.tol),
+            failed=verdict.failed,
+            settled=settled,
+            thorough=settings.thorough,
+            throw=throw,
+        )
+        potentials = implicit_potentials(system, fixed_point, temperature)
         solved = read(potentials, optimal_value(system, fixed_point, temperature))
         for law, ends in lax.stop_gradient(solved.intervals):
             verdict = verdict.then(law.doubts(ends))

@@ -38,13 +38,15 @@ def solve_system(system: System, settings: Settings, start: Potentials | None) -
     return solution._replace(status=jnp.where(lost, jnp.int32(Status.precision), solution.status))
 
 
-def solve_symmetric(pair: System, settings: Settings, certain: bool) -> tuple[Solution, Flag]:
+def solve_symmetric(
+    pair: System, settings: Settings, certain: bool, start: Potentials | None
+) -> tuple[Solution, Flag]:
     """Solve a pair whose masses are equal, and say whether its potentials came out equal too.
 
     Unless the kernel is `certain` to be symmetric, the usual method takes over wherever they do not.
     """
     steps = jnp.minimum(settings.max_steps, _SYMMETRIC_STEPS)
-    solution = solve_system(pair, dataclasses.replace(settings, method=Symmetric(), max_steps=steps), None)
+    solution = solve_system(pair, dataclasses.replace(settings, method=Symmetric(), max_steps=steps), start)
     equal = solution.status == Status.converged
     if certain:
         return solution, equal

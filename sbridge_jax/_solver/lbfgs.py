@@ -99,7 +99,9 @@ class LBFGS(Method):
             learns=turn.counts & accepted & curved,
             forgets=turn.first | (turn.counts & give_up),
         )
-        direction = _direction(secants, on_gradient, sweep)
+        # A slope over the error is the mean length of a move, where the error is.
+        steepest = jnp.maximum(2 * descent, _LEAST_RADIUS / 2 * sweep.error)
+        direction = _direction(secants, on_gradient, sweep, steepest)
         # On a plateau the slope does not change, and only ever longer moves get across.
         plateau = ~curved & (descent > 0)
         direction = jnp.where(plateau, 2 * last + step, direction)
@@ -110,7 +112,7 @@ class LBFGS(Method):
         plain = turn.plain | (base.retreats == _GAVE_UP)
         direction = jnp.where(plain, sweep.step, direction)
 
-        share = jnp.clip(descent / curvature, *_RETREAT)
+        share = jnp.clip(descent / unit_mass(curvature), *_RETREAT)
         shorter = jnp.where(give_up, 0, share * last)
         onward = _Base(step, sweep.gradient, direction, jnp.where(plain, jnp.int32(_UNTESTED), 0))
         back = base._replace(move=shorter, retreats=jnp.where(give_up, _GAVE_UP, base.retreats + 1))
@@ -146,7 +148,7 @@ def _times(matrix: Float[Array, "memory memory"], vector: Vector) -> Vector:
     return (matrix * vector[None]).sum(axis=1)
 
 
-def _direction(secants: _Secants, on_gradient: Vector, sweep: Sweep) -> Vector:
+def _direction(secants: _Secants, on_gradient: Vector, sweep: Sweep, steepest: Scalar) -> Vector:
     """The two-loop recursion in matrix form, given the product of each vector with the gradient.
 
     Sinkhorn's step stands for the preconditioned gradient. It is logarithmic in the marginal's error, so it
@@ -167,4 +169,5 @@ def _direction(secants: _Secants, on_gradient: Vector, sweep: Sweep) -> Vector:
         direction += jnp.where(faint, back[k], gain * shares[k]) * z - back[k] * s
     # The model may point uphill, since the preconditioner changes. The step alone never does.
     slope = gain * sweep.slope + (gain * shares * steps - back * moves).sum()
-    return jnp.where(slope < 0, direction, sweep.long_step)
+    steepest = jnp.maximum(steepest, -sweep.slope)
+    return jnp.where(slope < 0, direction * jnp.minimum(1, steepest / -slope), sweep.long_step)

@@ -36,6 +36,7 @@ class Settings(eqx.Module):
     max_steps: Count
     history: int = eqx.field(static=True, default=0)  # the most steps to record
     progress: bool = eqx.field(static=True, default=False)
+    thorough: bool = eqx.field(static=True, default=False)  # see `FixedPoint`
 
 
 class Progress(NamedTuple):

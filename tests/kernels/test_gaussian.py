@@ -6,7 +6,7 @@ from scipy.special import logsumexp
 
 import sbridge_jax as sb
 from sbridge_jax._kernels.gaussian.entries import log_gaussian
-from sbridge_jax._kernels.gaussian.passes import gaussian_pass, plain_pass
+from sbridge_jax._kernels.gaussian.passes import gaussian_pass, plain_matrix, plain_pass
 from tests.oracles import action
 
 
@@ -15,7 +15,8 @@ def by_blocks(values, x, y):
 
 
 def plain_if_it_says_so(values, x, y):
-    passed, underflows = plain_pass(values, x, y)
+    passed, underflows = plain_pass(values.ravel(), plain_matrix(x, y))
+    passed = passed.reshape(-1, len(x)).T
     return jnp.where(underflows, by_blocks(values, x, y), passed)
 
 

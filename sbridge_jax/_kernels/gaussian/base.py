@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from ..._inputs.sites import Sites
 from ..._numerics.arrays import Scalar, Vector, dot
 from ..._numerics.reductions import largest, total
-from ..._numerics.sampling import inverse_cdf
+from ..._numerics.sampling import Draw, inverse_cdf
 from ..._numerics.tiles import map_tiles
 from ..base import Kernel, Summary
 from .entries import FEW_AXES, Points, log_gaussian
@@ -49,9 +49,7 @@ class Gaussian(Kernel):
     def reaches(self, mass: Float[Array, " m"]) -> Bool[Array, " n"]:
         return jnp.ones(self.x.size, bool)
 
-    def draw(
-        self, key: PRNGKeyArray, rows: Int[Array, " num"], log_weight: Float[Array, " m"]
-    ) -> Int[Array, " num"]:
+    def draw(self, key: PRNGKeyArray, rows: Int[Array, " num"], log_weight: Float[Array, " m"]) -> Draw:
         x, y = self.x.points(), self.y.points()
         uniform = jax.random.uniform(key, rows.shape, x.dtype)
         return map_tiles(

@@ -19,7 +19,7 @@ from ..._jax.alike import alike, scan_alike, stacked
 from ..._jax.batching import batch_max
 from ..._numerics.arrays import Count, Flag, Scalar, Vector
 from ..._numerics.logs import log_mass, unit_mass
-from ..._numerics.sampling import inverse_cdf
+from ..._numerics.sampling import Draw, inverse_cdf
 from ..._numerics.tiles import map_tiles
 from ..base import Variants, capped_ratio, plan_by_log_apply
 from ..logsum import with_mass
@@ -100,21 +100,21 @@ class Separable(Gaussian):
     def sweeper(self, shared: bool) -> Sweeper:
         return AxisByAxis(self, few_terms=not shared and _pass_terms(self) <= _FEW_TERMS)
 
-    def draw(
-        self, key: PRNGKeyArray, rows: Int[Array, " num"], log_weight: Float[Array, " m"]
-    ) -> Int[Array, " num"]:
+    def draw(self, key: PRNGKeyArray, rows: Int[Array, " num"], log_weight: Float[Array, " m"]) -> Draw:
         partial_sums = self._partial_sums(log_weight)
 
-        def draw_tile(tile: tuple[Array, Array]) -> Array:
+        def draw_tile(tile: tuple[Array, Array]) -> Draw:
             # Undo the passes, last first: each turns one coordinate of a row into that of a column.
             rows, uniform = tile
             index = list(jnp.unravel_index(rows, self.x.shape))
+            log_probability = jnp.zeros_like(uniform[:, 0])
             for k in reversed(range(len(index))):
                 lines = partial_sums[k].reshape(*self.y.shape[k:], *self.x.shape[:k])
                 line = jnp.moveaxis(lines, 0, -1)[(*index[k + 1 :], *index[:k])]
                 gaps = self.x.axes[k][index[k]][:, None] - self.y.axes[k][None]
-                index[k] = inverse_cdf(jnp.atleast_2d(line) - gaps**2 / 2, uniform[:, k])
-            return jnp.ravel_multi_index(tuple(index), self.y.shape, mode="clip")
+                index[k], term = inverse_cdf(jnp.atleast_2d(line) - gaps**2 / 2, uniform[:, k])
+                log_probability += term
+            return Draw(jnp.ravel_multi_index(tuple(index), self.y.shape, mode="clip"), log_probability)
 
         uniform = jax.random.uniform(key, (len(rows), len(self.x.axes)), log_weight.dtype)
         return map_tiles(draw_tile, (rows, uniform), max(self.y.shape))

@@ -1,6 +1,7 @@
 """What a kernel with hidden coordinates provides."""
 
 import abc
+from typing import NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -14,6 +15,14 @@ from ..dense import Dense
 # The log of a function of the state: a site, and a hidden index. It leaves out the site's own mass.
 Message = Float[Array, "_ _"]
 Indices = Int[Array, " num"]
+
+
+class States(NamedTuple):
+    """Of sampled paths, at one snapshot."""
+
+    site: Indices
+    hidden: Indices
+    log_probability: Float[Array, " num"]  # of the path so far
 
 
 class Step(eqx.Module):
@@ -45,9 +54,7 @@ class Step(eqx.Module):
         """Steps equal to this one, to apply many times."""
 
     @abc.abstractmethod
-    def draw(
-        self, key: PRNGKeyArray, state: tuple[Indices, Indices], message: Message, mass: Vector
-    ) -> tuple[Indices, Indices]:
+    def draw(self, key: PRNGKeyArray, state: States, message: Message, mass: Vector) -> States:
         """For each state at the start, one at the end, weighted as `backward` weights them."""
 
 
@@ -76,10 +83,9 @@ class Observed(Step):
         index, kernels = self.kernel.variants()
         return Variants(index, tuple(map(Observed, kernels)))
 
-    def draw(
-        self, key: PRNGKeyArray, state: tuple[Indices, Indices], message: Message, mass: Vector
-    ) -> tuple[Indices, Indices]:
-        return self.kernel.draw(key, state[0], message[:, 0] + log_mass(mass)), state[1]
+    def draw(self, key: PRNGKeyArray, state: States, message: Message, mass: Vector) -> States:
+        site, log_probability = self.kernel.draw(key, state.site, message[:, 0] + log_mass(mass))
+        return States(site, state.hidden, state.log_probability + log_probability)
 
 
 def log_sum_hidden(message: Message, weights: Vector) -> Vector:

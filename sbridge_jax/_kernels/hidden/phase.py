@@ -28,7 +28,7 @@ from ..gaussian.choice import whole_gaussian
 from ..gaussian.entries import log_gaussian
 from ..gaussian.passes import Counts, first_exact, gaussian_pass
 from ..logsum import with_mass
-from .base import Indices, Message, Step
+from .base import Message, States, Step
 
 SHEAR = math.sqrt(6)
 
@@ -161,9 +161,7 @@ class Phase(Step):
         parts = self.start, self.end, self.middle, self.leaving, self.arriving
         return Phase(*jax.tree.map(lambda axis: axis / jnp.sqrt(scale), parts), direction=self.direction)
 
-    def draw(
-        self, key: PRNGKeyArray, state: tuple[Indices, Indices], message: Message, mass: Vector
-    ) -> tuple[Indices, Indices]:
+    def draw(self, key: PRNGKeyArray, state: States, message: Message, mass: Vector) -> States:
         arriving = self.reversed()._to_middle(message, mass)
         leaving = self.reversed()._turn(arriving)
         by_velocity = (message + log_mass(mass)[:, None]).T
@@ -172,12 +170,14 @@ class Phase(Step):
         )
         shear = SHEAR * self.direction
 
-        def through_the_passes(tile: tuple[Indices, Indices, Array]) -> tuple[Indices, Indices]:
-            site, old, uniform = tile
-            node = inverse_cdf(leaving[old] + log_gaussian(x[site] + shear * v[old], z), uniform[:, 0])
-            new = inverse_cdf(arriving.T[node] + log_gaussian(v[old], w), uniform[:, 1])
-            site = inverse_cdf(by_velocity[new] + log_gaussian(z[node] + shear * w[new], y), uniform[:, 2])
-            return site.astype(jnp.int32), new.astype(jnp.int32)
+        def through_the_passes(tile: tuple[States, Array]) -> States:
+            (site, old, so_far), uniform = tile
+            node, first = inverse_cdf(leaving[old] + log_gaussian(x[site] + shear * v[old], z), uniform[:, 0])
+            new, second = inverse_cdf(arriving.T[node] + log_gaussian(v[old], w), uniform[:, 1])
+            site, third = inverse_cdf(
+                by_velocity[new] + log_gaussian(z[node] + shear * w[new], y), uniform[:, 2]
+            )
+            return States(site, new, so_far + first + second + third)
 
-        uniform = jax.random.uniform(key, (len(state[0]), 3), mass.dtype)
-        return map_tiles(through_the_passes, (*state, uniform), max(len(y), len(z), len(w)))
+        uniform = jax.random.uniform(key, (len(state.site), 3), mass.dtype)
+        return map_tiles(through_the_passes, (state, uniform), max(len(y), len(z), len(w)))

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 
 import jax
-import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from ..._numerics.arrays import Scalar, Vector, dot
@@ -12,7 +11,7 @@ from ..._numerics.sampling import inverse_cdf
 from ..._numerics.tiles import map_tiles
 from ..base import Variants
 from ..dense import Dense
-from .base import Indices, Message, Step
+from .base import Message, States, Step
 
 Features = Float[Array, "_ _ features"]
 
@@ -68,13 +67,10 @@ class Triple(Step):
     def variants(self) -> Variants:
         return Variants.only(self)
 
-    def draw(
-        self, key: PRNGKeyArray, state: tuple[Indices, Indices], message: Message, mass: Vector
-    ) -> tuple[Indices, Indices]:
+    def draw(self, key: PRNGKeyArray, state: States, message: Message, mass: Vector) -> States:
         by_here = (message + self.ahead).T + log_mass(mass)[None]
         by_before = self.across.T
-        uniform = jax.random.uniform(key, state[0].shape, mass.dtype)
-        after = map_tiles(
-            lambda t: inverse_cdf(by_here[t[0]] + by_before[t[1]], t[2]), (*state, uniform), len(mass)
-        )
-        return after.astype(jnp.int32), state[0]
+        uniform = jax.random.uniform(key, state.site.shape, mass.dtype)
+        draws = state.site, state.hidden, uniform
+        after = map_tiles(lambda t: inverse_cdf(by_here[t[0]] + by_before[t[1]], t[2]), draws, len(mass))
+        return States(after.index, state.site, state.log_probability + after.log_probability)

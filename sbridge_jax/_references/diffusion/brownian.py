@@ -28,7 +28,7 @@ from ..._numerics.arrays import Scalar, Vector
 from ..._numerics.compensated import Compensated
 from ..._numerics.logs import reach
 from ..base import Segment, checked_positive, moments, unknown_sizes
-from ..laws import Ends, Transition, Trip
+from ..laws import Advanced, Ends, Transition, Trip
 from ..markov import Markov
 from . import killed
 from .base import Diffusion, pinned_step
@@ -200,8 +200,7 @@ class BrownianTransition(Diffusion):
         )
         return view.pinned.cell_masses(cells)
 
-    def advance(
-        self, key: PRNGKeyArray, trip: Trip, state: Array, before: Moment, now: Moment
-    ) -> tuple[Array, Array]:
+    def advance(self, key: PRNGKeyArray, trip: Trip, state: Array, before: Moment, now: Moment) -> Advanced:
         state = pinned_step(key, state, before, now)
-        return state, now.remaining * trip.start + now.passed * trip.end + jnp.sqrt(self.temperature) * state
+        line = now.remaining * trip.start + now.passed * trip.end
+        return Advanced(state, line + jnp.sqrt(self.temperature) * state)

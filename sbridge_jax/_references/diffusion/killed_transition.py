@@ -18,8 +18,9 @@ from ..._kernels.walk import Field, Walk, move, tolls
 from ..._numerics.arrays import Scalar, Vector, choose, dot
 from ..._numerics.compensated import Compensated
 from ..._numerics.logs import LOG_ZERO, log_mass, reach
+from ..._numerics.sampling import Draw
 from ..._numerics.tiles import map_tiles
-from ..laws import Ends, Trip
+from ..laws import Advanced, Ends, Trip
 from .base import Diffusion, pinned_step
 
 _SOLID = 10.0  # a path keeps out of a node that kills this much in a step
@@ -140,12 +141,10 @@ class KilledTransition(Diffusion):
     def log_density(self, ends: Ends, moment: Moment, points: Cloud) -> Float[Array, " k"]:
         return self.log_factor(ends, moment, points, True) + self.log_factor(ends, moment, points, False)
 
-    def route(self, key: PRNGKeyArray, ends: Ends, rows: Int[Array, " num"]) -> tuple[Array, Array]:
+    def route(self, key: PRNGKeyArray, ends: Ends, rows: Int[Array, " num"]) -> tuple[Draw, Array]:
         return self.kernel.routes(key, rows, ends.g + log_mass(ends.b))
 
-    def advance(
-        self, key: PRNGKeyArray, trip: Trip, state: Array, before: Moment, now: Moment
-    ) -> tuple[Array, Array]:
+    def advance(self, key: PRNGKeyArray, trip: Trip, state: Array, before: Moment, now: Moment) -> Advanced:
         steps = self.kernel.layout.steps
         dimension = len(self.spacings)
         solid = self.kernel.killing > _SOLID
@@ -164,7 +163,7 @@ class KilledTransition(Diffusion):
             _any_within(solid, touched.min(axis=0), touched.max(axis=0))[:, None], safe, free
         )
         lengths = (position - self._first) * self.spacings[None]
-        return state, lengths + self.origin.remainder[None] + self.origin.rounded[None]
+        return Advanced(state, lengths + self.origin.remainder[None] + self.origin.rounded[None])
 
 
 def _limited_line(window: Field, gaps: Float[Array, " d"]) -> Scalar:

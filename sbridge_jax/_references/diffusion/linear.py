@@ -24,7 +24,7 @@ from ..._numerics.arrays import Scalar, Vector, dot
 from ..._numerics.compensated import Compensated
 from ..._numerics.logs import reach
 from ..base import Segment, checked_positive, moments
-from ..laws import Ends, Trip
+from ..laws import Advanced, Ends, Trip
 from ..markov import Markov
 from .base import Diffusion
 from .brownian import balanced
@@ -289,9 +289,7 @@ class LinearTransition(Diffusion):
     def marginal(self, ends: Ends, moment: Moment, grid: Grid) -> tuple[Float[Array, "..."], list[Fault]]:
         return self._between(ends, moment).cell_masses(self._about_course(grid, moment))
 
-    def advance(
-        self, key: PRNGKeyArray, trip: Trip, state: Array, before: Moment, now: Moment
-    ) -> tuple[Array, Array]:
+    def advance(self, key: PRNGKeyArray, trip: Trip, state: Array, before: Moment, now: Moment) -> Advanced:
         state = jnp.where(before.passed == 0, self.x.points()[trip.rows], state)
         rest = Moment(now.passed - before.passed, jnp.where(before.remaining > 0, now.remaining, 1))
         from_here, from_end, covariance = self.motion.blend(rest)
@@ -301,6 +299,5 @@ class LinearTransition(Diffusion):
         )
         noise = jax.random.normal(key, state.shape, state.dtype)
         state = dot(state, from_here.T) + dot(self.y.points()[trip.columns], from_end.T) + dot(noise, root.T)
-        return state, state + (self.motion.course(now) + self.origin.remainder)[None] + self.origin.rounded[
-            None
-        ]
+        from_origin = state + (self.motion.course(now) + self.origin.remainder)[None]
+        return Advanced(state, from_origin + self.origin.rounded[None])

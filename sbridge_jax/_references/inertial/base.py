@@ -243,7 +243,8 @@ class WithInertia(Reference):
             )
             return Solved(intervals, cost, unbalanced, Hidden(fitted, factors))
 
-        return Posed(ChainSystem(chain=chain, summary=summary), self.epsilon, faults, read)
+        temperature = self.epsilon * segment.durations.mean() ** 3
+        return Posed(ChainSystem(chain=chain, summary=summary), temperature, faults, read)
 
 
 class Hidden(NamedTuple):

@@ -20,7 +20,7 @@ from ..._numerics.arrays import Scalar, Vector, dot
 from ..._numerics.sampling import inverse_cdf
 from ..._numerics.tiles import map_tiles
 from ..base import Segment, checked_positive
-from ..laws import Ends, MarkovLaw, SpatialLaw, Trip
+from ..laws import Advanced, Ends, MarkovLaw, SpatialLaw, Trip
 from ..markov import Markov
 from .exponential import fastest, log_transitions
 
@@ -255,17 +255,14 @@ class JumpTransition(MarkovLaw):
         reached = before.transpose().reaches(ends.a) & after.reaches(ends.b)
         return jnp.where(reached, jnp.exp(jnp.minimum(log_law, 1)), 0).reshape(snapshots[0].mass.shape), []
 
-    def advance(
-        self, key: PRNGKeyArray, trip: Trip, state: Array, before: Moment, now: Moment
-    ) -> tuple[Array, Array]:
+    def advance(self, key: PRNGKeyArray, trip: Trip, state: Array, before: Moment, now: Moment) -> Advanced:
         state = jnp.where(before.passed == 0, trip.rows, state)
         since, until = (
             log_transitions(self.jumps * part)[0] for part in (now.passed - before.passed, now.remaining)
         )
         draws = state, trip.columns, jax.random.uniform(key, state.shape, since.dtype)
-        state = map_tiles(lambda t: inverse_cdf(since[t[0]] + until.T[t[1]], t[2]), draws, len(since))
-        state = state.astype(trip.rows.dtype)
-        return state, state
+        drawn = map_tiles(lambda t: inverse_cdf(since[t[0]] + until.T[t[1]], t[2]), draws, len(since))
+        return Advanced(drawn.index, drawn.index, drawn.log_probability)
 
 
 def great_circle(lon: Any, lat: Any, radius: Any = 6371.0088) -> Square:

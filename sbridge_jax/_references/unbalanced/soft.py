@@ -120,7 +120,8 @@ def pose_soft(connect: Callable[[Segment], tuple[Transition, list[Fault]]], segm
     else:
         system = ChainSystem(chain=chain, summary=summary)
     faults = [*Verdict.first_of(verdicts).faults(), unequal_totals(segment), stranded]
-    return Posed(system, epsilon, faults, read)
+    temperature = jnp.stack([transition.temperature for transition in transitions]).mean()
+    return Posed(system, temperature, faults, read)
 
 
 def _reachable(kernels: list[Kernel], segment: Segment) -> tuple[list[Vector], Vector, Fault]:

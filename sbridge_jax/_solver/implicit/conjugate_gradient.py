@@ -36,11 +36,16 @@ def visible(mass: Vector) -> Array:
     return mass > float(jnp.finfo(mass.dtype).eps) ** 2
 
 
+def least_target(eps: float) -> float:
+    """The residual that rounding leaves, relative to terms of unit size."""
+    return max(4 * eps, 1e-13)
+
+
 class ConjugateGradient(NamedTuple):
     """When to stop a linear solve."""
 
-    target: float  # for the residual's weighted norm
-    entry_target: float  # for each of its entries, since that norm hardly sees light points
+    target: Scalar  # for the residual's weighted norm
+    entry_target: Scalar | float  # for each of its entries, since that norm hardly sees light points
     shift: float  # keeps rounding from being divided by zero when the plan falls apart into blocks
     max_steps: Count
 
@@ -48,6 +53,7 @@ class ConjugateGradient(NamedTuple):
         self,
         operator: Callable[[Vector], Vector],
         rhs: Vector,
+        guess: Vector,
         blocks: Sequence[Vector],
         diagonal: Callable[[], Vector] | None,
         singular: bool,
@@ -100,17 +106,24 @@ class ConjugateGradient(NamedTuple):
             direction = state.direction
             image = jnp.where(occupied, operator(direction), 0)
             curvature, square = sums(weights * direction * image, weights * direction**2)
-            # The first step has no direction, and only takes stock of the right-hand side.
             length = state.product / (jnp.maximum(curvature, 0) + self.shift * square)
-            length = jnp.where(state.steps < 0, 0, length)
+            # The first step goes all the way to the guess, and is not a direction to be conjugate to.
+            first = state.steps < 0
+            length = jnp.where(first, 1, length)
             residual = state.residual - length * (image + self.shift * direction)
-            after = conjugate(state._replace(solution=state.solution + length * direction), residual)
+            moved = state._replace(solution=state.solution + length * direction)
+            after = conjugate(moved._replace(product=jnp.where(first, jnp.inf, state.product)), residual)
             return choose(going(state), after, state)
 
-        zeros = jnp.zeros_like(rhs)
         one = jnp.ones_like(rhs[0])
         start = _State(
-            zeros, rhs, zeros, product=one, square=one, unfinished=jnp.array(True), steps=jnp.int32(-1)
+            solution=jnp.zeros_like(rhs),
+            residual=rhs,
+            direction=jnp.where(occupied, guess, 0),
+            product=one,
+            square=one,
+            unfinished=jnp.array(True),
+            steps=jnp.int32(-1),
         )
         state = control.counted_loop(
             lambda _, packed: batch_max(going(packed.unpacked())),

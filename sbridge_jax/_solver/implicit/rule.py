@@ -4,6 +4,7 @@ One `custom_jvp` whose rule solves a linear system gives forward mode, reverse m
 calls the decorated function again, every higher order.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -13,24 +14,22 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ..._inputs.failures import Fault, Status, Verdict, blank_if
+from ..._inputs.failures import blank_if
 from ..._jax import control
-from ..._jax.alike import Tree
 from ..._jax.rules import differentiated_by, keep
 from ..._numerics.arrays import Count, Flag, Scalar, split_like
+from ..._numerics.logs import unit_mass
+from ..._numerics.reductions import any_of, largest, total
 from ..systems.base import Linearised, Potentials, System
-from .conjugate_gradient import ConjugateGradient
-from .refine import floor, inner, newton_refine, resolves_masses
-
-_INACCURATE = (
-    "A derivative of the bridge could not be computed accurately: parts of the plan exchange too little "
-    "mass for this precision to resolve. Use float64, a smaller tol or a larger epsilon."
-)
+from .conjugate_gradient import ConjugateGradient, least_target
+from .refine import newton_refine
 
 # Steps of a linear solve. It needs about as many for each digit as the solve itself took in all.
 _LEAST_BUDGET = 2000
 _BUDGET_PER_SWEEP = 30
-_MOST_DOUBT = 0.01  # the relative error past which a derivative fails
+
+_FINEST = 0.01  # of `tol`: a linear solve that stops at this residual resolves a link of `tol` to 1%
+_DAMPING = 8  # in machine epsilons. A link weaker than this is within rounding of a kink, and is left out
 
 
 class FixedPoint(eqx.Module):
@@ -38,94 +37,92 @@ class FixedPoint(eqx.Module):
 
     potentials: Potentials
     steps: Count
+    tol: Scalar
     failed: Flag
     settled: Flag  # the potentials are accurate, and not only the marginals
+    thorough: bool = eqx.field(static=True)  # whatever is differentiated
     throw: bool = eqx.field(static=True)
 
-    @property
-    def budget(self) -> Count:
-        """Steps for a linear solve."""
-        return jnp.where(self.failed, 0, _LEAST_BUDGET + _BUDGET_PER_SWEEP * self.steps)
+    def solver(self, system: System) -> ConjugateGradient:
+        eps = float(jnp.finfo(self.tol.dtype).eps)
+        # A residual acts on the points through their distances, in units of the noise.
+        distance = jnp.abs(lax.stop_gradient(system.summary.variance)) ** 0.25
+        share = _FINEST if self.thorough else jnp.clip(1 / distance, _FINEST, 1)
+        target = jnp.maximum(share * self.tol, least_target(eps))
+        budget = jnp.where(self.failed, 0, _LEAST_BUDGET + _BUDGET_PER_SWEEP * self.steps)
+        return ConjugateGradient(target, jnp.sqrt(target), shift=_DAMPING * eps, max_steps=budget)
 
-    def doubts(self, inaccurate: Flag) -> Flag:
-        """Whether a derivative must fail. If the solve itself raises, that is the message to show."""
-        return inaccurate & ~self.failed if self.throw else inaccurate | self.failed
+
+def _masses(system: System) -> list[Any]:
+    """In a tangent, those that change."""
+    return [marginal.mass for marginal in system.marginals if marginal.mass is not None]
+
+
+def _refined(system: System, fixed_point: FixedPoint) -> FixedPoint:
+    fixed_point = dataclasses.replace(fixed_point, thorough=True)
+    solver = fixed_point.solver(system)
+    solver = solver._replace(max_steps=jnp.where(fixed_point.settled, 0, solver.max_steps))
+    potentials = keep(newton_refine(lax.stop_gradient(system), fixed_point.potentials, solver))
+    return dataclasses.replace(fixed_point, potentials=potentials)
 
 
 def _refine_first(primals: tuple, tangents: tuple) -> tuple[Potentials, Potentials]:
-    system, fixed_point = primals
-    return _differentiate((system, _refined(system, fixed_point)), tangents)
+    """A change of mass must cross the weakest link, and a change of temperature moves all of the mass on it."""
+    system, fixed_point, temperature = primals
+    if fixed_point.thorough or _masses(tangents[0]) or tangents[2] is not None:
+        fixed_point = _refined(system, fixed_point)
+    return _differentiate((system, fixed_point, temperature), tangents)
 
 
 @differentiated_by(_refine_first)
-def implicit_potentials(system: System, fixed_point: FixedPoint) -> Potentials:
-    """The solution's potentials, as a differentiable function of the system."""
+def implicit_potentials(system: System, fixed_point: FixedPoint, temperature: Scalar) -> Potentials:
+    """The solution's potentials, as a differentiable function of the system.
+
+    `temperature` is what the log kernel is inversely proportional to.
+    """
     return fixed_point.potentials
+
+
+def _in_units_of_cost(potentials: Potentials, temperature: Scalar, varied: Scalar) -> Potentials:
+    """The potentials at a `varied` temperature, if they stood still in units of cost.
+
+    Their change then cancels the large part of the kernel's, which no linear solve has to resolve.
+    """
+    return tuple(potential * (temperature / varied) for potential in potentials)
 
 
 def _differentiate(primals: tuple, tangents: tuple) -> tuple[Potentials, Potentials]:
     # Under `shard_map`, all that a linear solve closes over must be typed alike.
-    (system, fixed_point), tangents = control.varying((primals, tangents))
-    potentials = _refined_potentials(system, fixed_point)
-    tangent = _guard_masses(tangents[0], fixed_point)
-    ratios, changes = eqx.filter_jvp(lambda system: system.ratios(potentials), (system,), (tangent,))
+    (system, fixed_point, temperature), (tangent, _, warming) = control.varying((primals, tangents))
+    potentials = _given_potentials(system, fixed_point, temperature)
+
+    def ratios_at(system: System, varied: Scalar) -> Potentials:
+        return system.ratios(
+            _in_units_of_cost(potentials, temperature, varied) if warming is not None else potentials
+        )
+
+    ratios, changes = eqx.filter_jvp(ratios_at, (system, temperature), (tangent, warming))
     rhs = jax.tree.map(lambda ratio, change: -(0 if change is None else change) / ratio, ratios, changes)
     # A linear solve cannot be transposed if one of its inputs is a constant zero. Joined, none is.
     rhs = split_like(rhs, jnp.concatenate(rhs))
-    solve = functools.partial(
-        _solve, lax.stop_gradient(system).linearise(fixed_point.potentials), fixed_point
-    )
-    return potentials, lax.custom_linear_solve(
+    linearised = lax.stop_gradient(system).linearise(fixed_point.potentials)
+    solve = functools.partial(_solve, linearised, fixed_point.solver(system), fixed_point)
+    moves = lax.custom_linear_solve(
         system.jacobian(potentials), rhs, functools.partial(solve, False), functools.partial(solve, True)
     )
+    if warming is not None:
+        moves = jax.tree.map(lambda move, part: move - part * (warming / temperature), moves, potentials)
+    return potentials, moves
 
 
 @differentiated_by(_differentiate)
-def _refined_potentials(system: System, fixed_point: FixedPoint) -> Potentials:
+def _given_potentials(system: System, fixed_point: FixedPoint, temperature: Scalar) -> Potentials:
     return fixed_point.potentials
-
-
-def _refined(system: System, fixed_point: FixedPoint) -> FixedPoint:
-    system = lax.stop_gradient(system)
-    budget = jnp.where(fixed_point.settled, 0, fixed_point.budget)
-    potentials, settled = keep(newton_refine(system, fixed_point.potentials, budget))
-    # Only derivatives in the masses ask whether they have settled. Otherwise the test is optimised away.
-    settled = fixed_point.settled | (settled & resolves_masses(system, potentials, budget))
-    return FixedPoint(potentials, fixed_point.steps, fixed_point.failed, settled, fixed_point.throw)
-
-
-def _guard_masses(tangent: System, fixed_point: FixedPoint) -> System:
-    """A change of mass must cross the weakest link, so it alone needs every potential to be accurate."""
-    inaccurate = fixed_point.doubts(~fixed_point.settled)
-    guarded = jax.tree.map(lambda change: _spoil(inaccurate, fixed_point.throw, change), _masses(tangent))
-    return eqx.tree_at(_masses, tangent, guarded, is_leaf=lambda leaf: leaf is None)
-
-
-def _masses(system: System) -> list[Any]:
-    """In a tangent, None where a mass does not change."""
-    return [marginal.mass for marginal in system.marginals]
-
-
-def _fail_if(inaccurate: Flag, throw: bool, derivative: Tree) -> Tree:
-    if throw:
-        return Verdict.of([Fault(inaccurate, Status.precision, _INACCURATE)]).enforce(derivative)
-    return blank_if(inaccurate, derivative)
-
-
-def _spoil(inaccurate: Flag, throw: bool, tangent: Any) -> Any:
-    """A tangent that fails if it is `inaccurate`, unless it is zero: the caller has then masked it out."""
-
-    inaccurate, tangent = control.varying((inaccurate, tangent))
-
-    def check(_: Any, tangent: Any) -> Any:
-        return _fail_if(inaccurate & (tangent != 0).any(), throw, tangent)
-
-    # This is not linear, so JAX could not transpose it. As a "solve" it serves in both directions.
-    return lax.custom_linear_solve(lambda x: x, tangent, check, symmetric=True)
 
 
 def _solve(
     linearised: Linearised,
+    solver: ConjugateGradient,
     fixed_point: FixedPoint,
     transposed: bool,
     apply: Callable[[Potentials], Potentials],
@@ -134,93 +131,72 @@ def _solve(
     """Solve apply(x) = rhs, where `apply` is the Jacobian or its transpose."""
     each = jax.tree.map
     marginals = linearised.marginals
-    info = jnp.finfo(marginals[0].dtype)
     # Dividing by a smaller marginal could overflow.
-    occupied = each(lambda marginal: marginal > float(info.tiny) ** 0.6, marginals)
+    least = float(jnp.finfo(marginals[0].dtype).tiny) ** 0.6
 
     def on_occupied(parts: Potentials) -> Potentials:
-        return each(lambda part, has: jnp.where(has, part, 0), parts, occupied)
+        return each(lambda part, marginal: jnp.where(marginal > least, part, 0), parts, marginals)
 
     def scaled(parts: Potentials, factor: Scalar) -> Potentials:
         return each(lambda part: part * factor, parts)
 
-    def total(parts: Potentials) -> Scalar:
-        return jnp.abs(jnp.concatenate(parts)).sum()
+    def norm(parts: Potentials) -> Scalar:
+        return unit_mass(total(jnp.abs(jnp.concatenate(parts))))
 
     def weighted(parts: Potentials) -> Potentials:
         return each(jnp.multiply, marginals, parts)
 
-    # Tangents come in any size, so scale twice: into range, and then to a mean size of 1.
+    def solved(source: Potentials) -> Potentials:
+        mean = norm(weighted(source))
+        return scaled(linearised.solve(scaled(source, 1 / mean), solver)[0], mean)
+
+    # Tangents come in any size, so they are scaled twice: into range, and then to a mean size of 1.
     if transposed:
         # The Jacobian is the identity on massless points. One step takes them, and leaves a multiple
         # of the marginals, for which the transpose is the Jacobian itself.
-        size = _positive(total(rhs))
-        left = each(jnp.subtract, first := scaled(rhs, 1 / size), apply(first))
-        source = on_occupied(each(jnp.divide, left, marginals))
-        lost = total(left) - total(on_occupied(left))
+        size = norm(rhs)
+        first = scaled(rhs, 1 / size)
+        left = each(jnp.subtract, first, apply(first))
+        x = scaled(
+            each(jnp.add, first, weighted(solved(on_occupied(each(jnp.divide, left, marginals))))), size
+        )
     else:
-        size = _positive(jnp.abs(jnp.concatenate(on_occupied(rhs))).max())
-        first = rhs
-        source = scaled(on_occupied(rhs), 1 / size)
-        lost = 0
-    norm = _positive(total(weighted(source)))
-
-    # The solve runs down to rounding. Two clusters that exchange little mass give a part of the source
-    # that is as small as the exchange, yet a part of the solution that is not small at all.
-    eps = float(info.eps)
-    solver = ConjugateGradient(2 * floor(eps), floor(eps) ** 0.5, eps, fixed_point.budget)
-    unit, effort = linearised.solve(scaled(source, 1 / norm), solver)
-    if transposed:
-        x = scaled(each(jnp.add, first, weighted(scaled(unit, norm))), size)
-    else:
-        x = scaled(scaled(on_occupied(unit), norm), size)
+        size = unit_mass(largest(jnp.abs(jnp.concatenate(on_occupied(rhs)))))
+        x = scaled(on_occupied(solved(scaled(on_occupied(rhs), 1 / size))), size)
         x = each(lambda z, part, image: z + (part - image), x, rhs, apply(x))
-
-    # `unit` is as large as the system amplifies. It amplifies rounding, and the marginals' error, as much.
-    doubt = eps * total(weighted(unit)) / len(unit) + lost
-    doubt += jnp.abs(inner(marginals, unit, each(jnp.log, linearised.ratios)))
-    wanted = (jnp.concatenate(rhs) != 0).any()
-    return _fail_if(
-        wanted & fixed_point.doubts(~(effort.solved & (doubt < _MOST_DOUBT))), fixed_point.throw, x
-    )
-
-
-def _positive(value: Scalar) -> Scalar:
-    return jnp.where(value > 0, value, 1)
+    if fixed_point.throw:
+        return x
+    return blank_if(fixed_point.failed & any_of(jnp.concatenate(rhs) != 0)[0], x)
 
 
 def _envelope(primals: tuple, tangents: tuple) -> tuple[Scalar, Scalar]:
     """The value is stationary in the potentials, so its first derivative needs no linear solve."""
     system, fixed_point, temperature = primals
-    tangent = tangents[0]
-    if jax.tree.leaves(_masses(tangent)):
+    tangent, _, warming = tangents
+    if _masses(tangent):
         # The derivative in the masses is the potentials themselves.
-        refined = _refined(system, fixed_point)
-        potentials = _refined_potentials(system, refined)
-        tangent = _guard_masses(tangent, refined)
+        potentials = _given_potentials(system, _refined(system, fixed_point), temperature)
     else:
-        potentials = implicit_potentials(system, fixed_point)
+        potentials = implicit_potentials(*primals)
 
     # Recomputed, and only after the loop, its matrices are held neither beside the loop's nor until the
     # backward pass.
     @jax.checkpoint
     def dual(system: System, varied: Scalar) -> Scalar:
         system, fixed = lax.optimization_barrier((system, potentials))
-        # Fixed in units of cost, the potentials cancel the large part of the kernel's change. Otherwise
-        # the marginals' error would be multiplied by it.
-        scaled = tuple(potential * (temperature / varied) for potential in fixed)
+        scaled = _in_units_of_cost(fixed, temperature, varied)
         return system.value(scaled) - system.total(scaled)
 
-    _, change = eqx.filter_jvp(dual, (system, temperature), (tangent, tangents[2]))
+    if warming is None and system.keeps_total(tangent):
+        _, change = eqx.filter_jvp(lambda system: system.value(potentials), (system,), (tangent,))
+    else:
+        _, change = eqx.filter_jvp(dual, (system, temperature), (tangent, warming))
     return optimal_value(*primals), change
 
 
 @differentiated_by(_envelope)
 def optimal_value(system: System, fixed_point: FixedPoint, temperature: Scalar) -> Scalar:
-    """The least value of E[-log K] + KL(plan | product of the masses).
-
-    `temperature` is what the log kernel is inversely proportional to.
-    """
+    """The least value of E[-log K] + KL(plan | product of the masses)."""
     return system.value(fixed_point.potentials)
 
 
@@ -230,6 +206,12 @@ def nan_derivative_if(failed: Flag, value: Scalar) -> Scalar:
     return value
 
 
-nan_derivative_if.defjvp(
-    lambda primals, tangents: (nan_derivative_if(*primals), _spoil(primals[0], False, tangents[1]))
-)
+@nan_derivative_if.defjvp
+def _blank_derivative(primals: tuple, tangents: tuple) -> tuple[Scalar, Scalar]:
+    failed, tangent = control.varying((primals[0], tangents[1]))
+
+    def blanked(_: Any, tangent: Scalar) -> Scalar:
+        return blank_if(failed & (tangent != 0), tangent)
+
+    # This is not linear, so JAX could not transpose it. As a "solve" it serves in both directions.
+    return nan_derivative_if(*primals), lax.custom_linear_solve(lambda x: x, tangent, blanked, symmetric=True)

@@ -141,6 +141,10 @@ class System(eqx.Module):
         """The optimal value, if the potentials are the solution."""
 
     @abc.abstractmethod
+    def keeps_total(self, tangent: Any) -> bool:
+        """Whether `total` is certain not to change along this tangent of the system, at a solution."""
+
+    @abc.abstractmethod
     def total(self, potentials: Potentials) -> Scalar:
         """The mass of the plan. `value` less this is stationary at the solution."""
 

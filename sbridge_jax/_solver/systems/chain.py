@@ -112,6 +112,7 @@ class ChainSystem(System):
             joined, effort = solver.solve(
                 operator=lambda x: jnp.concatenate(jacobian(split_like(rhs, x))),
                 rhs=jnp.concatenate(rhs),
+                guess=jnp.zeros_like(jnp.concatenate(rhs)),
                 blocks=weights,
                 diagonal=None,
                 singular=True,
@@ -132,6 +133,9 @@ class ChainSystem(System):
 
     def value(self, potentials: Potentials) -> Scalar:
         return self.chain.value(potentials)
+
+    def keeps_total(self, tangent: Any) -> bool:
+        return False
 
     def total(self, potentials: Potentials) -> Scalar:
         return self.chain.total(potentials)

@@ -14,7 +14,7 @@ from ..._numerics.arrays import Scalar, Vector, dot
 from ..._numerics.reductions import any_of
 from ..implicit.conjugate_gradient import ConjugateGradient, Effort, visible
 from .base import Linearised, Potentials, System
-from .marginals import Marginal, stiffness
+from .marginals import Marginal, Matched, stiffness
 from .pair_iteration import PairIteration
 
 
@@ -70,6 +70,8 @@ class Pair(System):
             f, effort = solver.solve(
                 operator=lambda f: f - on_rows * plan.operator.round_trip(f, on_columns),
                 rhs=(rhs[0] - plan.row_means(solve_columns(rhs[1]))) / row_stiffness,
+                # Where the plan falls into blocks this stays: each block's constant is split evenly.
+                guess=rhs[0] / (2 * row_stiffness),
                 blocks=marginals[:1],
                 diagonal=round_trip_diagonal and diagonal,
                 singular=self.marginals[0].closed,
@@ -99,6 +101,11 @@ class Pair(System):
         value = rows.dual(f) + columns.dual(g)
         # What vanishes from the rows is a part of `total`.
         return value if rows.closed else value + (rows.mass * rows.target(f).leaked).sum()
+
+    def keeps_total(self, tangent: Any) -> bool:
+        return not jax.tree.leaves(tangent.kernel) and all(
+            isinstance(each, Matched) for each in self.marginals
+        )
 
     def total(self, potentials: Potentials) -> Scalar:
         plan = self._plan(self.kernel, potentials)
