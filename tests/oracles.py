@@ -1,6 +1,7 @@
 """Independent float64 answers, in NumPy and SciPy, and the problems that several tests share."""
 
 import numpy as np
+from scipy.special import kl_div, logsumexp
 
 X, Y = np.array([0.0, 1.0, 2.0]), np.array([0.5, 1.2, 3.0])
 A, B = np.ones(3) / 3, np.array([0.2, 0.3, 0.5])
@@ -68,3 +69,19 @@ def gaussian_bridge(m0, s0, m1, s1, epsilon, duration):
         1 - (c / s0 / s1) ** 2
     )
     return c, cost, lambda s: (1 - s) ** 2 * s0**2 + s**2 * s1**2 + s * (1 - s) * (2 * c + noise)
+
+
+def soft_paths(actions, masses, penalties, epsilon):
+    """The mass on every path, and the cost, by plain projections."""
+    axes = range(len(masses))
+    logs = [np.expand_dims(np.log(m), [j for j in axes if j != k]) for k, m in enumerate(masses)]
+    prior = sum(logs) - sum(np.log(m.sum()) for m in masses[1:-1])
+    potentials = [0 * log for log in logs]
+    for k in list(axes) * 1000:
+        others = prior + sum(potentials) - potentials[k] - actions / epsilon
+        found = logsumexp(others, tuple(j for j in axes if j != k), keepdims=True)
+        potentials[k] = (logs[k] - found) / (1 + epsilon / penalties[k])
+    law = np.exp(prior + sum(potentials) - actions / epsilon)
+    misses = [kl_div(law.sum(tuple(j for j in axes if j != k)), masses[k]).sum() for k in axes]
+    paid = sum(penalty * miss for penalty, miss in zip(penalties, misses, strict=True) if penalty < np.inf)
+    return law, (law * np.nan_to_num(actions)).sum() + epsilon * kl_div(law, np.exp(prior)).sum() + paid

@@ -30,9 +30,9 @@ def sample_paths(
     first, log_probability = draw_many(first_key, log_mass(intervals[0].ends.a), num)
     indices = [first]
     routes = []
-    for key, (transition, ends) in zip(keys, intervals, strict=True):
+    for key, (transition, ends, _) in zip(keys, intervals, strict=True):
         columns, route = transition.route(key, ends, indices[-1])
-        indices.append(columns.index)
+        indices.append(columns.chosen)
         log_probability += columns.log_probability
         routes.append(route)
 
@@ -62,7 +62,7 @@ def sample_paths(
 def _advance_through(
     key: PRNGKeyArray, journeys: list[tuple[MarkovLaw, Trip]], place: Place
 ) -> tuple[Array, Array]:
-    """Where the paths are at each place, visited in the order of time, and the log probability of any choices."""
+    """Where the paths are at each place, in the order of time, and the log probability of their choices."""
     on_interval = selector(journeys)
     one = jnp.ones_like(place.moment.passed[0])
     departure = Moment(0 * one, one)

@@ -12,6 +12,7 @@ from .._inputs.snapshots import Cloud, Grid, Snapshot
 from .._inputs.times import Moment, Place, locate, outside_fault
 from .._jax import hardware
 from .._jax.alike import apply_to_one
+from .._kernels.base import LogOperator
 from .._kernels.dense import Dense, plan_matrix
 from .._kernels.gaussian.base import Gaussian
 from .._numerics.arrays import Scalar, Vector, choose, dot
@@ -30,70 +31,63 @@ class Timeline(NamedTuple):
 
 @jax.jit
 def plan(interval: Interval) -> Float[Array, "n m"]:
-    return plan_matrix(interval.law.kernel.log_matrix(), *interval.ends)
+    kernel, ends = interval.plan_factors()
+    return plan_matrix(kernel.log_matrix(), *ends)
 
 
 @jax.jit
 def log_plan(interval: Interval) -> Float[Array, "n m"]:
-    f, g, a, b = interval.ends
-    value = (
-        interval.law.kernel.log_matrix() + (f[:, None] + g[None]) + (log_mass(a)[:, None] + log_mass(b)[None])
-    )
+    kernel, (f, g, a, b) = interval.plan_factors()
+    value = kernel.log_matrix() + (f[:, None] + g[None]) + (log_mass(a)[:, None] + log_mass(b)[None])
     return jnp.where((a[:, None] > 0) & (b[None] > 0), value, -jnp.inf)
 
 
 @hardware.placed
 @jax.jit
 def push(interval: Interval, weights: Float[Array, "n k"]) -> Float[Array, "m k"]:
-    return interval.ends.b[:, None] * jax.vmap(
-        interval.law.kernel.plan_operator(*interval.ends).columns, 1, 1
-    )(weights)
+    kernel, ends = interval.plan_factors()
+    return ends.b[:, None] * jax.vmap(kernel.plan_operator(*ends).columns, 1, 1)(weights)
 
 
 @hardware.placed
 @jax.jit
 def pull(interval: Interval, weights: Float[Array, "m k"]) -> Float[Array, "n k"]:
-    return interval.ends.a[:, None] * jax.vmap(interval.law.kernel.plan_operator(*interval.ends).rows, 1, 1)(
-        weights
-    )
+    kernel, ends = interval.plan_factors()
+    return ends.a[:, None] * jax.vmap(kernel.plan_operator(*ends).rows, 1, 1)(weights)
 
 
-def _mean_log_kernel(interval: Interval) -> tuple[Vector, Vector]:
-    """For each row, the plan's mean of log K, and its KL divergence from the columns' masses."""
-    kernel = interval.law.kernel
-    _, g, _, b = interval.ends
+def _mean_log(kernel: LogOperator, g: Vector, b: Vector, with_potential: bool) -> tuple[Vector, Vector]:
+    """Each row's log sum, and the plan's mean along it of log K, or of log K + g."""
     if isinstance(kernel, Gaussian):
-        # Both are slopes of a log sum, so no matrix is formed.
-        def log_sums(power: Scalar, weight: Scalar) -> Vector:
-            return kernel.tempered(1 / power).log_apply(weight * g, b)
+        # The mean is a slope of the log sum, so no matrix is formed.
+        def log_sums(power: Scalar) -> Vector:
+            return kernel.tempered(1 / power).log_apply(power * g if with_potential else g, b)
 
         one = jnp.ones_like(g[0])
-        _, mean = jax.jvp(lambda power: log_sums(power, one), (one,), (one,))
-        total, exponent = jax.jvp(lambda power: log_sums(power, power), (one,), (one,))
-        return mean, exponent - total
+        return jax.jvp(log_sums, (one,), (one,))
     log_kernel = kernel.log_matrix()
     total = Dense(log_kernel).log_apply(g, b)
     given_row = plan_matrix(log_kernel, -total, g, jnp.ones_like(total), b)
-    log_kernel = jnp.where(log_kernel > LOG_ZERO, log_kernel, 0)
-    return (given_row * log_kernel).sum(axis=1), (given_row * (log_kernel + g[None] - total[:, None])).sum(
-        axis=1
-    )
+    values = jnp.where(log_kernel > LOG_ZERO, log_kernel, 0) + (g[None] if with_potential else 0)
+    return total, (given_row * values).sum(axis=1)
 
 
 @hardware.placed
 @jax.jit
 def mean_action(interval: Interval) -> Scalar:
-    transition, (_, _, a, b) = interval
+    transition = interval.law
+    _, g, a, b = interval.ends
     rows, columns = transition.offsets
-    return dot(a, rows - transition.epsilon * _mean_log_kernel(interval)[0]) + dot(b, columns)
+    _, mean = _mean_log(transition.kernel, g, b, with_potential=False)
+    return dot(a, rows - transition.epsilon * mean) + dot(b, columns)
 
 
 @hardware.placed
 @jax.jit
 def entropy(interval: Interval) -> Scalar:
-    _, _, a, b = interval.ends
-    own = sum(dot(mass, jnp.where(mass > 0, log_mass(mass), 0)) for mass in (a, b))
-    return -own - dot(a, _mean_log_kernel(interval)[1])
+    _, g, a, b = interval.ends
+    total, mean = _mean_log(interval.law.kernel, g, b, with_potential=True)
+    return -dot(a, mean - total + log_mass(a) * (a > 0)) - dot(b, log_mass(b) * (b > 0))
 
 
 def _gauge(interval: Interval) -> Scalar:
@@ -103,7 +97,7 @@ def _gauge(interval: Interval) -> Scalar:
 
 @jax.jit
 def log_factors(interval: Interval) -> tuple[Vector, Vector]:
-    transition, (f, g, a, b) = interval
+    transition, (f, g, a, b), _ = interval
     start = f + transition.offsets[0] / transition.epsilon + transition.log_normaliser() + _gauge(interval)
     end = g + transition.offsets[1] / transition.epsilon - _gauge(interval)
     return jnp.where(a > 0, start + log_mass(a), -jnp.inf), jnp.where(b > 0, end + log_mass(b), -jnp.inf)
@@ -114,7 +108,7 @@ def cross_entropy(timeline: Timeline, cost: Scalar) -> tuple[Scalar, Verdict]:
     """The part of `kl` that depends on the reference. It needs no cell volumes."""
     total = cost / timeline.intervals[0].law.epsilon
     faults = []
-    for (transition, ends), end in zip(timeline.intervals, timeline.snapshots[1:], strict=True):
+    for (transition, ends, _), end in zip(timeline.intervals, timeline.snapshots[1:], strict=True):
         log_totals, found = transition.log_totals(end)
         total = total + (ends.a * log_totals).sum()
         faults = faults + found
@@ -125,7 +119,7 @@ def cross_entropy(timeline: Timeline, cost: Scalar) -> tuple[Scalar, Verdict]:
 def kl(timeline: Timeline, cost: Scalar) -> tuple[Scalar, Verdict]:
     log_volumes = [timeline.intervals[0].law.view(end).log_volumes() for end in timeline.snapshots[1:]]
     total, verdict = cross_entropy(timeline, cost)
-    for (_, (*_, b)), log_volume in zip(timeline.intervals, log_volumes, strict=True):
+    for (_, (*_, b), _), log_volume in zip(timeline.intervals, log_volumes, strict=True):
         total += dot(b, jnp.where(b > 0, log_mass(b) - log_volume, 0))
     flat = jnp.isinf(jnp.concatenate(log_volumes)).any()
     message = "kl needs cell volumes, and a grid with an axis of one cell has none."

@@ -10,8 +10,6 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, Float
 
-from .._jax.alike import Tree
-
 _UNWEIGHTED = (
     "sample chooses each path's ends at random, and their probabilities depend on what is being "
     "differentiated, so a derivative of the paths alone would be wrong. Use `paths, weights = "
@@ -20,8 +18,8 @@ _UNWEIGHTED = (
 )
 
 
-def with_weights(paths: Tree, log_probability: Float[Array, " num"], weighted: bool) -> Any:
-    """If `weighted`, the paths and weights of 1 that carry that derivative. Otherwise paths that refuse one."""
+def with_weights(paths: Any, log_probability: Float[Array, " num"], weighted: bool) -> Any:
+    """If `weighted`, the paths and weights of 1 that carry the derivative. If not, paths that refuse one."""
     if weighted:
         return paths, jnp.exp(log_probability - lax.stop_gradient(log_probability))
     return jax.tree.map(lambda leaf: _chosen(leaf, log_probability), paths)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from .._numerics.arrays import Count, Flag, Scalar, Vector
@@ -89,6 +90,11 @@ class Kernel(LogOperator):
     @abc.abstractmethod
     def sweeper(self, shared: bool) -> Sweeper:
         """How to sweep over it, for one problem or for a batch that has `shared` it."""
+
+
+def power_of(temperature: Scalar) -> Scalar:
+    """The number 1, with the relative derivative of a log kernel that is inversely proportional to this."""
+    return lax.stop_gradient(temperature) / temperature
 
 
 def plan_by_log_apply(kernel: LogOperator, f: Vector, g: Vector, a: Vector, b: Vector) -> PlanOperator:

@@ -83,6 +83,20 @@ class Dense(Kernel):
         return Scaling(self) if shared else Absorbing(self, None)
 
 
+def plan_over_masses(frozen: Kernel, f: Vector, g: Vector, power: Scalar) -> Dense:
+    """The matrix (K_ij exp(f_i + g_j)) ^ power, where K is `frozen`: it has no derivative in the temperature.
+
+    The sum is small wherever the plan has mass, though its terms may be huge. Differentiated apart, they
+    would leave nothing but rounding.
+    """
+    return raised(frozen.log_matrix() + (f[:, None] + g[None]), power)
+
+
+def raised(log_kernel: LogMatrix, power: Scalar) -> Dense:
+    """For a `power` of 1. It keeps a forbidden pair's infinity out of the derivative."""
+    return Dense(log_kernel + (power - 1) * jnp.where(log_kernel > LOG_ZERO, log_kernel, 0))
+
+
 class Absorbing(Sweeper):
     """Holds the kernel with the potentials absorbed into it, so that no sweep takes its exponential."""
 

@@ -4,9 +4,9 @@ import dataclasses
 from typing import Any, NamedTuple
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Int
 
 from .._bridge.base import Start
@@ -25,6 +25,9 @@ from .._solver.methods import Method
 from .._solver.options import MAX_STEPS, make_settings, option_faults
 from .._solver.stopping import Settings
 from .._solver.systems.base import System
+from .._solver.systems.pair import Pair
+
+_ROUNDINGS = 4  # of a mass, on its way to a probability
 
 
 class _SelfTerm(NamedTuple):
@@ -115,9 +118,19 @@ def _divergence(
 
     # Only the loop is mapped, so a term that is not differentiated pays for no derivative.
     terms = map_alike(
-        lambda item: _self_term(*item[0], item[1], reference.symmetric), list(zip(inputs, known, strict=True))
+        lambda item: _self_term(*item, certain=reference.symmetric),
+        [(*each, term) for each, term in zip(inputs, known, strict=True)],
     )
-    outcomes = [across.solve(settings, init and init.start, throw)]
+    solution = across.solve(settings, init and init.start)
+    settled = jnp.array(False)
+    system = across.for_loop(settings)[0]
+    if alike(system, terms[0].system):
+        # At its minimum the loss may have a kink, whose middle slope the symmetric potentials give.
+        assert isinstance(system, Pair)
+        settled = _same(system, terms[0].system) & _close(system.kernel, system.kernel.transpose())
+        mean = sum(terms[0].solution.potentials) / 2
+        solution = choose(settled, terms[0].solution._replace(potentials=(mean, mean)), solution)
+    outcomes = [across.outcome(settings, solution, settled, throw)]
     value = outcomes[0].solved.cost
     verdict = outcomes[0].verdict
     for task, term in zip(selves, terms, strict=True):
@@ -129,7 +142,7 @@ def _divergence(
     if not throw:
         value = nan_derivative_if(verdict.failed, value) + jnp.where(verdict.failed, jnp.nan, 0)
     steps = jnp.stack([outcome.solution.steps for outcome in outcomes])
-    state = State(verdict.status, steps, lax.stop_gradient(outcomes[0].start), tuple(terms))
+    state = State(verdict.status, steps, outcomes[0].start, tuple(terms))
     return value, state if return_state else None, verdict
 
 
@@ -137,12 +150,7 @@ def _self_term(system: System, settings: Settings, known: _SelfTerm | None, cert
     """It takes no steps if it is `known` already. `certain` is `solve_symmetric`'s."""
     if known is None:
         return _SelfTerm(system, *solve_symmetric(system, settings, certain, None))
-    # A summary's sums depend on how they were compiled, and it follows from the rest.
-    parts = [
-        jax.tree.leaves(dataclasses.replace(each, summary=jax.tree.map(jnp.zeros_like, each.summary)))
-        for each in (system, known.system)
-    ]
-    same = jnp.stack(jax.tree.map(jnp.array_equal, *parts)).all()
+    same = _same(system, known.system)
     same &= (known.solution.status == Status.converged) & (known.solution.error <= settings.eased_tol)
     reused = known.solution._replace(steps=jnp.zeros_like(known.solution.steps)), known.symmetric
     fresh = control.cond(
@@ -151,3 +159,14 @@ def _self_term(system: System, settings: Settings, known: _SelfTerm | None, cert
         lambda: reused,
     )
     return _SelfTerm(system, *choose(same, reused, fresh))
+
+
+def _same(one: System, other: System) -> Flag:
+    """A summary is left out. It follows from the rest, but with more rounding."""
+    return _close(*(eqx.tree_at(lambda system: system.summary, each, None) for each in (one, other)))
+
+
+def _close(one: Any, other: Any) -> Flag:
+    """Whether two pytrees that are `alike` differ only by rounding."""
+    mine, theirs = (ravel_pytree(tree)[0] for tree in (one, other))
+    return jnp.allclose(mine, theirs, rtol=_ROUNDINGS * jnp.finfo(mine.dtype).eps, atol=0)

@@ -15,7 +15,7 @@ from .tiles import map_tiles
 class Draw(NamedTuple):
     """Random indices. Only their probabilities have a derivative."""
 
-    index: Int[Array, "..."]
+    chosen: Int[Array, "..."]
     log_probability: Float[Array, "..."]
 
 
@@ -26,8 +26,8 @@ def inverse_cdf(log_weights: Float[Array, "num m"], uniform: Float[Array, " num"
     # A parallel cumulative sum need not be monotone, so entries of no weight are excluded outright.
     total = jnp.where(weights > 0, cumulative, 0).max(axis=1, keepdims=True)
     index = jnp.argmax((cumulative >= uniform[:, None] * total) & (weights > 0), axis=1).astype(jnp.int32)
-    chosen = jnp.take_along_axis(jnp.broadcast_to(weights, (len(index), weights.shape[1])), index[:, None], 1)
-    return Draw(index, jnp.log(chosen[:, 0] / weights.sum(axis=1)))
+    weight = jnp.take_along_axis(jnp.broadcast_to(weights, (len(index), weights.shape[1])), index[:, None], 1)
+    return Draw(index, jnp.log(weight[:, 0] / weights.sum(axis=1)))
 
 
 def draw_many(key: PRNGKeyArray, log_weight: Float[Array, " n"], num: int) -> Draw:
@@ -38,7 +38,7 @@ def draw_many(key: PRNGKeyArray, log_weight: Float[Array, " n"], num: int) -> Dr
 
     def draw(uniform: Array) -> Draw:
         row = inverse_cdf(jnp.broadcast_to(totals, (len(uniform), side)), uniform[:, 0])
-        column = inverse_cdf(table[row.index], uniform[:, 1])
-        return Draw(row.index * side + column.index, row.log_probability + column.log_probability)
+        column = inverse_cdf(table[row.chosen], uniform[:, 1])
+        return Draw(row.chosen * side + column.chosen, row.log_probability + column.log_probability)
 
     return map_tiles(draw, jax.random.uniform(key, (num, 2), log_weight.dtype), side)

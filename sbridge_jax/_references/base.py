@@ -60,7 +60,7 @@ class Posed(NamedTuple):
     system: System
     temperature: Scalar  # what the log kernel is inversely proportional to
     faults: list[Fault]
-    read: Callable[[Potentials, Scalar], Solved]  # from the potentials and the optimal value
+    read: Callable[[Potentials, Scalar], Solved]  # from the system's potentials and the optimal value
 
 
 class Reference(eqx.Module):

@@ -1,7 +1,7 @@
 """A user's cost on every pair of points, with a derivative also where two points coincide.
 
-A norm has a kink at zero, where JAX gives NaN. The mean of the slopes on its two sides is 0, and is also right
-for whatever smooth terms the cost has beside it.
+A norm has a kink at zero, where JAX gives NaN. The mean of the slopes on its two sides is 0, and is also
+right for whatever smooth terms the cost has beside it.
 """
 
 from collections.abc import Callable
@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jaxtyping import Array, Float
 
 from .._jax import control
@@ -41,7 +42,7 @@ def pairwise_costs(cost: Callable[[Array, Array], Any], x: Points, y: Points) ->
 
     def evaluate(parameters: list[Array], x: Points, y: Points) -> Costs:
         def pair(p: Array, q: Array) -> Scalar:
-            return jax.core.eval_jaxpr(traced.jaxpr, parameters, p, q)[0]
+            return jaxpr_as_fun(ClosedJaxpr(traced.jaxpr, parameters))(p, q)[0]
 
         every_pair = jax.vmap(jax.vmap(pair, (None, 0)), (0, None))
         return map_tiles(lambda tile: every_pair(tile, y), x, y.size)
@@ -59,7 +60,7 @@ def pairwise_costs(cost: Callable[[Array, Array], Any], x: Points, y: Points) ->
 
 
 def _across_kinks(evaluate: Callable, primals: tuple, tangents: tuple) -> tuple[Costs, Flag]:
-    """The tangent of the costs, and whether it is undefined. It is then zero, to spare the rest of a batch."""
+    """The costs' tangent, and whether it is undefined. It is then zero, to spare the rest of a batch."""
     varies = jax.tree.map(lambda tangent: tangent is not None, tangents, is_leaf=lambda leaf: leaf is None)
     varied, fixed = eqx.partition(primals, varies)
 

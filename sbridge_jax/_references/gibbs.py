@@ -13,7 +13,7 @@ from .._inputs.conversion import as_float, as_parameter, repair
 from .._inputs.failures import Fault, Status
 from .._inputs.snapshots import Snapshot
 from .._jax.batching import pooled
-from .._kernels.dense import Dense
+from .._kernels.dense import Dense, raised
 from .._numerics.arrays import Scalar, Vector
 from .._numerics.compensated import Compensated
 from .._numerics.logs import reach
@@ -93,8 +93,8 @@ class Gibbs(Markov):
         allowed = costs < jnp.inf
         limit = lax.stop_gradient(self.epsilon) * reach(costs.dtype) ** 2
         reduced = (jnp.where(allowed, costs, 0) - rows[:, None] - columns[None]).clip(-limit, limit)
-        kernel = Dense(jnp.where(allowed, reduced * (-1 / self.epsilon), -jnp.inf))
-        return GibbsTransition(kernel, (rows, columns), self.epsilon, self.epsilon), faults
+        frozen = Dense(jnp.where(allowed, reduced * (-1 / lax.stop_gradient(self.epsilon)), -jnp.inf))
+        return GibbsTransition(frozen, (rows, columns), self.epsilon, self.epsilon), faults  # pyright: ignore[reportCallIssue]
 
     def _evaluate(
         self,
@@ -149,10 +149,14 @@ def _rounded_away(snapshot: Snapshot, mass: Vector) -> Array:
 
 
 class GibbsTransition(Transition):
-    kernel: Dense
+    frozen: Dense
     offsets: tuple[Vector, Vector]
     epsilon: Scalar
     temperature: Scalar
+
+    @property
+    def kernel(self) -> Dense:
+        return raised(self.frozen.log_kernel, self.power)
 
     def view(self, snapshot: Snapshot) -> Snapshot:
         return snapshot

@@ -11,10 +11,13 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from .._inputs.failures import Fault, Status
 from .._inputs.snapshots import Cloud, Grid, Snapshot
 from .._inputs.times import Moment
-from .._kernels.base import Kernel
+from .._kernels.base import Kernel, LogOperator, Summary, power_of
+from .._kernels.dense import plan_over_masses
 from .._numerics.arrays import Scalar, Vector
 from .._numerics.logs import log_mass
 from .._numerics.sampling import Draw
+from .._solver.systems.marginals import Marginal
+from .._solver.systems.pair import Pair
 
 NO_TIMES = "This reference has no times between snapshots, only plans. sb.Brownian has them."
 NO_GRID = "The snapshots share no grid, so between them marginal needs one: marginal(t, grid=sb.Grid(...))."
@@ -37,6 +40,15 @@ class Interval(NamedTuple):
 
     law: Any  # a `Transition`, a `PathLaw` or both. Each has a `kernel`
     ends: Ends
+    steady: tuple[Vector, Vector] | None = None  # f and g over `law.power`, if it has a `frozen` kernel
+
+    def plan_factors(self) -> tuple[LogOperator, Ends]:
+        """The plan, in the form whose derivative in the temperature is the most accurate."""
+        if self.steady is None or self.law.frozen is None:
+            return self.law.kernel, self.ends
+        f, g = self.steady
+        nothing = self.ends._replace(f=jnp.zeros_like(f), g=jnp.zeros_like(g))
+        return plan_over_masses(self.law.frozen, f, g, self.law.power), nothing
 
 
 class PathLaw(eqx.Module):
@@ -104,9 +116,20 @@ class Transition(eqx.Module):
     """
 
     kernel: eqx.AbstractVar[Kernel]
+    # If the kernel is held as a matrix, and is exactly this one to the `power`: see `plan_over_masses`.
+    frozen: eqx.AbstractVar[Kernel | None]
     offsets: eqx.AbstractVar[tuple[Vector, Vector]]
     epsilon: eqx.AbstractVar[Scalar]
     temperature: eqx.AbstractVar[Scalar]  # what the log kernel is inversely proportional to
+
+    @property
+    def power(self) -> Scalar:
+        return power_of(self.temperature)
+
+    def pair(self, marginals: tuple[Marginal, Marginal], summary: Summary) -> Pair:
+        return Pair(
+            kernel=self.kernel, frozen=self.frozen, power=self.power, marginals=marginals, summary=summary
+        )
 
     @abc.abstractmethod
     def log_normaliser(self) -> Scalar:

@@ -52,16 +52,14 @@ class Task(NamedTuple):
         max_steps = jnp.where(self.invalid.failed, 1, jnp.minimum(settings.max_steps, MOST_STEPS))
         return lax.stop_gradient((self.posed.system, dataclasses.replace(settings, max_steps=max_steps)))
 
-    def solve(self, settings: Settings, start: Start | None, throw: bool) -> Outcome:
+    def solve(self, settings: Settings, start: Start | None) -> Solution:
         warm = None
         if start is not None:
             # Potentials change least with epsilon in units of cost.
-            temperature = self.posed.temperature
-            ratio = start.temperature / temperature
-            warm = lax.stop_gradient(
-                tuple((part * ratio).astype(temperature.dtype) for part in start.potentials)
-            )
-        return self.outcome(settings, solve_system(*self.for_loop(settings), warm), jnp.array(False), throw)
+            ratio = start.temperature / self.posed.temperature
+            dtype = self.posed.temperature.dtype
+            warm = lax.stop_gradient(tuple((part * ratio).astype(dtype) for part in start.potentials))
+        return solve_system(*self.for_loop(settings), warm)
 
     def outcome(self, settings: Settings, solution: Solution, settled: Flag, throw: bool) -> Outcome:
         """The loop's answer, given its derivatives and read. `settled` is `FixedPoint`'s."""
@@ -77,11 +75,13 @@ class Task(NamedTuple):
             thorough=settings.thorough,
             throw=throw,
         )
-        potentials = implicit_potentials(system, fixed_point, temperature)
-        solved = read(potentials, optimal_value(system, fixed_point, temperature))
-        for law, ends in lax.stop_gradient(solved.intervals):
+        potentials = implicit_potentials(system, fixed_point)
+        solved = read(potentials, optimal_value(system, fixed_point))
+        for law, ends, _ in lax.stop_gradient(solved.intervals):
             verdict = verdict.then(law.doubts(ends))
-        return Outcome(solved, solution, Start(potentials[: self.snapshots], temperature), verdict)
+        return Outcome(
+            solved, solution, lax.stop_gradient(Start(potentials[: self.snapshots], temperature)), verdict
+        )
 
 
 @hardware.placed
@@ -98,7 +98,8 @@ def solve_problem(
 
     def solve_segment(item: tuple[Segment, Start | None]) -> Outcome:
         segment, start = item
-        return Task.of(problem.reference, segment, faults).solve(settings, start, throw)
+        task = Task.of(problem.reference, segment, faults)
+        return task.outcome(settings, task.solve(settings, start), jnp.array(False), throw)
 
     outcomes = map_alike(solve_segment, list(zip(segments, starts or [None] * len(segments), strict=True)))
     verdict = Verdict.first_of([outcome.verdict for outcome in outcomes])

@@ -5,30 +5,13 @@ import numpy as np
 import ot
 import pytest
 from scipy.interpolate import CubicSpline
-from scipy.special import kl_div, logsumexp
 from scipy.stats import norm
 
 import sbridge_jax as sb
 from tests.inertial.oracles import spline_action
-from tests.oracles import X, Y, action
+from tests.oracles import X, Y, action, soft_paths
 
 A, B = np.array([1.0, 0.5, 2.0]), np.array([0.4, 0.3, 1.5])
-
-
-def soft_paths(actions, masses, penalties, epsilon):
-    """The mass on every path, and the cost, by plain projections."""
-    axes = range(len(masses))
-    logs = [np.expand_dims(np.log(m), [j for j in axes if j != k]) for k, m in enumerate(masses)]
-    prior = sum(logs) - sum(np.log(m.sum()) for m in masses[1:-1])
-    potentials = [0 * log for log in logs]
-    for k in list(axes) * 1000:
-        others = prior + sum(potentials) - potentials[k] - actions / epsilon
-        found = logsumexp(others, tuple(j for j in axes if j != k), keepdims=True)
-        potentials[k] = (logs[k] - found) / (1 + epsilon / penalties[k])
-    law = np.exp(prior + sum(potentials) - actions / epsilon)
-    misses = [kl_div(law.sum(tuple(j for j in axes if j != k)), masses[k]).sum() for k in axes]
-    paid = sum(penalty * miss for penalty, miss in zip(penalties, misses, strict=True) if penalty < np.inf)
-    return law, (law * np.nan_to_num(actions)).sum() + epsilon * kl_div(law, np.exp(prior)).sum() + paid
 
 
 def softened(snapshots, penalties):

@@ -38,7 +38,7 @@ def readouts(kind, values):
         "density": bridge.density(t, POINTS),
         "drift": bridge.drift(t, POINTS),
         "backward_drift": bridge.backward_drift(t, POINTS),
-        "sample": bridge.sample(jax.random.key(0), 3, t[None]),
+        "sample": bridge.sample(jax.random.key(0), 3, t[None], weighted=True)[0],
     }
 
 

@@ -2,10 +2,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from scipy.special import entr
 from scipy.stats import norm
 
 import sbridge_jax as sb
-from tests.oracles import A, B, X, Y, action, nodes
+from tests.oracles import A, B, X, Y, action, entropic, nodes
+from tests.problems import KINDS
 
 KEY = jax.random.key(0)
 AXES = np.linspace(0, 3, 13), np.linspace(1, -1, 9)
@@ -171,3 +173,18 @@ def test_a_huge_plan_is_refused_at_a_limit_that_can_be_raised(suburbs):
         jax.eval_shape(lambda: sb.solve([grid, grid], sb.Brownian(16.0)).plan())
     with pytest.raises(ValueError, match="max_entries = 100"):
         suburbs.plan(max_entries=100)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_transport_cost_and_entropy(kind):
+    def readouts(epsilon):
+        bridge = sb.solve(*KINDS[kind](X, Y, [0.5, 0.5, 0], B, epsilon))
+        return jnp.stack([bridge.transport_cost(), bridge.entropy()])
+
+    def truth(epsilon):
+        plan = entropic(action(X, Y), [0.5, 0.5, 0], B, epsilon)[0]
+        return np.array([(plan * action(X, Y)).sum(), entr(plan).sum()])
+
+    value, slope = jax.jit(lambda epsilon: jax.jvp(readouts, (epsilon,), (1.0,)))(0.5)
+    np.testing.assert_allclose(value, truth(0.5), 1e-3)
+    np.testing.assert_allclose(slope, (truth(0.5001) - truth(0.4999)) / 2e-4, 1e-2)

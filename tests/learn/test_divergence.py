@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import sbridge_jax as sb
-from tests.oracles import A, B, X, Y, action, entropic
+from tests.oracles import A, B, X, Y, action, entropic, soft_paths
 from tests.problems import KINDS
 
 
@@ -80,3 +80,56 @@ def test_failures():
     slope, values = jax.grad(total, has_aux=True)(0.5, np.stack([B, -B]))
     assert np.isnan(values).tolist() == [False, True]
     assert slope == pytest.approx((truth(X, Y, A, B, 0.5001) - truth(X, Y, A, B, 0.4999)) / 2e-4, 1e-2)
+
+
+def test_histograms_at_the_minimum(dtype):
+    costs = np.abs(X[:, None] - X)
+    gradient = jax.jit(jax.grad(lambda a, epsilon: sb.divergence(a, B, sb.Gibbs(costs, epsilon))))
+    for epsilon in 0.5, 0.05, 0.001:
+        np.testing.assert_allclose(gradient(B, epsilon), 0, atol=1e-4)
+
+
+def test_between_soft_snapshots(dtype):
+    def divergence(x, a):
+        return sb.divergence(sb.Soft(sb.Cloud(x, a), 0.7), sb.Soft(sb.Cloud(Y, B), 0.7), sb.Brownian(0.3))
+
+    def true_divergence(x, a):
+        pairs = [((x, Y), (a, B)), ((x, x), (a, a)), ((Y, Y), (B, B))]
+        ab, aa, bb = (soft_paths(action(*points), masses, (0.7, 0.7), 0.3)[1] for points, masses in pairs)
+        return ab - aa / 2 - bb / 2 + 0.3 * (a.sum() - B.sum()) ** 2 / 2
+
+    function = jax.jit(jax.value_and_grad(divergence, (0, 1)))
+    for x, a in (X, 2 * A), (Y, B):
+        value, gradient = function(x, a)
+        moves = 1e-5 * np.eye(6).reshape(6, 2, 3)
+        slopes = [
+            (true_divergence(x + dx, a + da) - true_divergence(x - dx, a - da)) / 2e-5 for dx, da in moves
+        ]
+        assert value == pytest.approx(true_divergence(x, a), abs=1e-4)
+        np.testing.assert_allclose(np.ravel(gradient), slopes, atol=1e-3)
+    with pytest.raises(ValueError, match="both must be Soft"):
+        sb.divergence(sb.Soft(sb.Cloud(X), 1.0), sb.Cloud(Y), sb.Brownian(0.3))
+
+
+def test_a_warm_start_solves_only_what_has_changed():
+    x, y = np.float32(np.random.default_rng(0).normal(size=(2, 60, 2)))
+
+    def loss(x, y, epsilon, init):
+        return sb.divergence(sb.Cloud(x), sb.Cloud(y), sb.Brownian(epsilon), init=init, return_state=True)
+
+    step = jax.jit(jax.value_and_grad(loss, (0, 1, 2), has_aux=True))
+    state = step(x, y, 0.1, None)[0][1]
+    for moved, target, epsilon, again in (
+        (1.01 * x, y, 0.1, False),
+        (x, 1.01 * y, 0.1, True),
+        (x, y, 0.11, True),
+    ):
+        (cold, fresh), wanted = step(moved, target, epsilon, None)
+        (warm, reused), found = step(moved, target, epsilon, state)
+        assert reused.status == sb.Status.converged and reused.steps[0] < fresh.steps[0]
+        assert (reused.steps[2] > 0) == again
+        assert warm == pytest.approx(cold, 1e-4)
+        for mine, theirs in zip(found, wanted, strict=True):
+            np.testing.assert_allclose(mine, theirs, atol=2e-4)
+    with pytest.raises(ValueError, match="other shapes"):
+        loss(x[1:], y, 0.1, state)

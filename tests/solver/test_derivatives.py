@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import sbridge_jax as sb
+from benchmarks import hard_derivatives
 from tests.oracles import action, entropic, gaussian
 from tests.problems import BASE, CASES, KINDS
 
@@ -135,36 +136,69 @@ def test_a_loss_of_any_size():
 
 
 @pytest.mark.parametrize("kind", ["cloud", "plane"])
-def test_a_weak_exchange_is_right_or_fails(dtype, kind):
+def test_a_weak_exchange(dtype, kind):
     def exchange(vector):
-        plan = sb.solve(*KINDS[kind](*parts(vector)), throw=False).plan()
+        plan = sb.solve(*KINDS[kind](*parts(vector))).plan()
         return plan[:2, 2].sum() + plan[2, :2].sum()
 
     def true_exchange(vector):
         plan = entropic(action(*parts(vector)[:2]), *parts(vector)[2:])[0]
         return plan[:2, 2].sum() + plan[2, :2].sum()
 
-    slope, finished = jax.jit(jax.grad(lambda e, vector: exchange(vector.at[-1].set(e)))), []
+    slope = jax.jit(jax.grad(lambda e, vector: exchange(vector.at[-1].set(e))))
     for epsilon in (0.45, 0.38, 0.32, 0.25, 0.2):
         vector, step = flat(CLUSTERS | {"b": [0.125, 0.375, 0.5], "e": epsilon}), np.eye(13)[-1] * 1e-4
-        found = slope(epsilon, jnp.asarray(vector))
-        finished.append(bool(np.isfinite(found)))
-        if finished[-1]:
-            assert found == pytest.approx(
-                (true_exchange(vector + step) - true_exchange(vector - step)) / 2e-4, 1e-2
-            )
-    assert finished[0] and finished[-1] == (dtype == np.float64)
+        wanted = (true_exchange(vector + step) - true_exchange(vector - step)) / 2e-4
+        # Rounding a mass changes the exchange by as much, and its slope by that times log K / ε.
+        rounding = np.finfo(dtype).eps * 4 / epsilon**2
+        assert slope(epsilon, jnp.asarray(vector)) == pytest.approx(wanted, 1e-2, abs=rounding)
 
 
-def test_a_derivative_in_masses_that_cannot_be_resolved_raises():
-    x, y, a, b, _ = parts(flat(CLUSTERS))
+def test_at_a_kink_in_the_masses_the_slope_is_between_its_two_sides(dtype):
+    vector = flat(CLUSTERS | {"e": 0.05, "b": [0.125, 0.375, 0.5]})
+    across = np.eye(13)[8] - np.eye(13)[7]
+    found = jax.jacrev(functools.partial(outputs, "cloud"))(jnp.asarray(vector)) @ across
+    sides = [(truth(vector + step * across) - truth(vector)) / step for step in (-1e-5, 1e-5)]
+    assert (np.min(sides, 0) <= found).all() and (found <= np.max(sides, 0)).all()
 
-    def cost(x, a):
-        return sb.solve([sb.Cloud(x, a), sb.Cloud(y, b)], sb.Brownian(0.1)).cost
 
-    assert np.isfinite(jax.grad(cost, 0)(x, a)).all()
-    with pytest.raises(Exception, match="could not be computed accurately"):
-        jax.grad(cost, 1)(x, a)
+@pytest.mark.parametrize("kind", hard_derivatives.SYNTHETIC)
+def test_ordinary_problems(kind):
+    for seed in range(6):
+        problem = hard_derivatives.problem(hard_derivatives.SYNTHETIC[kind], seed)
+        for mode, dtype in ("jacrev", "float32"), ("jacfwd", "float64"):
+            assert max(hard_derivatives.errors(problem, mode, dtype).values()) < 0.02, (seed, mode)
+
+
+def squared(p, q):
+    return ((p - q) ** 2).sum() / 2
+
+
+@pytest.mark.parametrize(
+    "pose",
+    [
+        lambda clouds, e, h: (clouds, sb.Brownian(e), [0, h]),
+        lambda clouds, e, h: (clouds, sb.Gibbs(squared, e * h)),
+        lambda clouds, e, h: (clouds, sb.OrnsteinUhlenbeck(e, -1e-3), [0, h]),
+        lambda clouds, e, h: ([clouds[0], sb.Soft(clouds[1], 1e4)], sb.Brownian(e), [0, h]),
+    ],
+    ids=["Brownian", "Gibbs", "linear", "soft"],
+)
+def test_epsilon_and_time_with_outliers(pose):
+    x, y = (np.float32(np.random.default_rng(size).normal(size=(size, 2))) for size in (60, 48))
+    x[:2], y[:2] = 20 * x[:2], 20 * y[:2]
+
+    def mean_square(logs, tol=None):
+        clouds = [
+            sb.Cloud(points.astype(logs.dtype), np.full(len(points), 1 / len(points))) for points in (x, y)
+        ]
+        return (sb.solve(*pose(clouds, *jnp.exp(logs)), tol=tol).plan() * np.float32(action(x, y))).sum()
+
+    at = np.log([0.1, 1])
+    with jax.enable_x64(True):
+        exact = jax.jit(functools.partial(mean_square, tol=1e-11))
+        wanted = [(exact(at + move) - exact(at - move)).item() / 2e-3 for move in 1e-3 * np.eye(2)]
+    np.testing.assert_allclose(jax.jit(jax.grad(mean_square))(at), wanted, 0.02)
 
 
 def test_tails_near_underflow():

@@ -15,6 +15,10 @@ def gaussian(x: Sites, y: Sites) -> Gaussian:
     return Streamed.between(x, y) if too_large else kernel
 
 
+def if_held(kernel: Gaussian) -> Gaussian | None:
+    return kernel if isinstance(kernel, Pointwise) else None
+
+
 def whole_gaussian(x: Sites, y: Sites, block: int | None = None) -> Pointwise | Separable:
     """A form that needs no preparation, for a kernel that is applied once. `block` is `Separable`'s."""
     if isinstance(x, Lattice) and isinstance(y, Lattice) and len(x.axes) > 1:

@@ -73,4 +73,4 @@ class Triple(Step):
         uniform = jax.random.uniform(key, state.site.shape, mass.dtype)
         draws = state.site, state.hidden, uniform
         after = map_tiles(lambda t: inverse_cdf(by_here[t[0]] + by_before[t[1]], t[2]), draws, len(mass))
-        return States(after.index, state.site, state.log_probability + after.log_probability)
+        return States(after.chosen, state.site, state.log_probability + after.log_probability)

@@ -6,7 +6,7 @@ a good first guess. In the frame the bridge is again Brownian, on a clock of its
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
@@ -22,7 +22,7 @@ from ..._inputs.snapshots import Cloud, Grid, Snapshot
 from ..._inputs.times import Moment
 from ..._jax.batching import pooled
 from ..._kernels.gaussian.base import Gaussian
-from ..._kernels.gaussian.choice import gaussian
+from ..._kernels.gaussian.choice import gaussian, if_held
 from ..._kernels.walk import Layout
 from ..._numerics.arrays import Scalar, Vector
 from ..._numerics.compensated import Compensated
@@ -111,26 +111,33 @@ class Brownian(Markov):
         # Only padding lies this far out, and it must not overflow.
         limit = jnp.broadcast_to(jnp.sqrt(lax.stop_gradient(temperature)) * reach(a.dtype), shift.shape)
         x, y = start.sites(origin).map(_clip, limit), end.sites(target).map(_clip, limit)
-        kernel, own, stretch = balanced(x, y, x_variance, y_variance, temperature)
+        at, own, stretch = balanced(x, y, x_variance, y_variance)
         offsets = (
             (own[0] - x.total(jnp.multiply, shift)) / duration,
             (own[1] + y.total(lambda y, v: v * y + v**2 / 2, shift)) / duration,
         )
-        return BrownianTransition(kernel, offsets, self.epsilon, temperature, origin, shift, stretch), []
+        kernel, frozen = at(temperature), if_held(at(lax.stop_gradient(temperature)))
+        return BrownianTransition(
+            kernel, frozen, offsets, self.epsilon, temperature, origin, shift, stretch
+        ), []
 
 
 def balanced(
-    x: Sites, y: Sites, x_variance: PerAxis, y_variance: PerAxis, temperature: Scalar
-) -> tuple[Gaussian, tuple[Vector, Vector], PerAxis]:
-    """For the action |x - y|² / 2 between centred sites: the kernel, its offsets and the stretch."""
+    x: Sites, y: Sites, x_variance: PerAxis, y_variance: PerAxis
+) -> tuple[Callable[[Scalar], Gaussian], tuple[Vector, Vector], PerAxis]:
+    """For the action |x - y|² / 2 on centred sites: the kernel at a temperature, offsets, and the stretch."""
     floor = _LEAST_VARIANCE * (x_variance + y_variance) + jnp.finfo(x_variance.dtype).tiny
     stretch = ((y_variance + floor) / (x_variance + floor)) ** 0.25
-    sigma = jnp.sqrt(temperature)
     offsets = (
         x.total(lambda x, k: (1 - k**2) * x**2 / 2, stretch),
         y.total(lambda y, k: (1 - k**-2) * y**2 / 2, stretch),
     )
-    return gaussian(x.scaled(stretch / sigma), y.scaled(1 / (stretch * sigma))), offsets, stretch
+
+    def at(temperature: Scalar) -> Gaussian:
+        sigma = jnp.sqrt(temperature)
+        return gaussian(x.scaled(stretch / sigma), y.scaled(1 / (stretch * sigma)))
+
+    return at, offsets, stretch
 
 
 def _clip(coordinate: Array, limit: Array) -> Array:
@@ -147,6 +154,7 @@ class _View(NamedTuple):
 
 class BrownianTransition(Diffusion):
     kernel: Gaussian
+    frozen: Gaussian | None
     offsets: tuple[Vector, Vector]
     epsilon: Scalar
     temperature: Scalar  # the variance of a free step, epsilon times the duration

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -38,6 +39,7 @@ class KilledTransition(Diffusion):
     offsets: tuple[Vector, Vector]
     epsilon: Scalar
     temperature: Scalar
+    frozen: ClassVar[None] = None
     origin: Compensated  # the centre of the first cell
     spacings: Float[Array, " d"]  # negative on a descending axis
     floor: Scalar  # the killing over the whole interval that the kernel leaves out

@@ -1,5 +1,6 @@
 """Diffusion with a linear drift, posed about the path that the means would take."""
 
+import functools
 import math
 from typing import Any, ClassVar, NamedTuple
 
@@ -18,7 +19,7 @@ from ..._inputs.times import Moment
 from ..._jax import control
 from ..._jax.batching import pooled
 from ..._kernels.gaussian.base import Gaussian
-from ..._kernels.gaussian.choice import gaussian
+from ..._kernels.gaussian.choice import gaussian, if_held
 from ..._kernels.gaussian.entries import log_gaussian
 from ..._numerics.arrays import Scalar, Vector, dot
 from ..._numerics.compensated import Compensated
@@ -113,21 +114,26 @@ class OrnsteinUhlenbeck(Markov):
         linear = -sources.total(jnp.multiply, pull), sinks.total(jnp.multiply, pull) + dot(pull, pull) / 2
         if closed:
             variances = (dot(m, lax.stop_gradient(s.points()) ** 2) for m, s in ((a, sources), (b, sinks)))
-            kernel, own, _ = balanced(sources, sinks, *variances, temperature=self.epsilon)
+            at, own, _ = balanced(sources, sinks, *variances)
             offsets = own[0] + linear[0], own[1] + linear[1]
         else:
-            unit = jnp.full_like(pull, self.epsilon**-0.5)
-            kernel = gaussian(sources.scaled(unit), sinks.map(jnp.add, pull).scaled(unit))
+            at = functools.partial(_in_noise_units, sources, sinks.map(jnp.add, pull))
             own = (-linear[0], -linear[1])
             offsets = (jnp.zeros_like(a), jnp.zeros_like(b))
         message = (
             "matrix stretches space too much over this time for this precision. Use float64, or closer times."
         )
         motion = _Motion(matrix, wind, dot(whiten.T, pull), duration, self.epsilon, diagonal)
+        temperature = self.epsilon * duration
+        frozen = if_held(at(lax.stop_gradient(temperature) / duration))
         transition = LinearTransition(
-            kernel, offsets, self.epsilon, self.epsilon * duration, motion, origin, x, y, own
+            at(self.epsilon), frozen, offsets, self.epsilon, temperature, motion, origin, x, y, own
         )
         return transition, [Fault(~sound, Status.precision, message)]
+
+
+def _in_noise_units(x: Sites, y: Sites, epsilon: Scalar) -> Gaussian:
+    return gaussian(x.map(lambda z: z * epsilon**-0.5), y.map(lambda z: z * epsilon**-0.5))
 
 
 class _Flow(NamedTuple):
@@ -243,6 +249,7 @@ class _Between(Pairs):
 
 class LinearTransition(Diffusion):
     kernel: Gaussian
+    frozen: Gaussian | None
     offsets: tuple[Vector, Vector]
     epsilon: Scalar
     temperature: Scalar

@@ -19,7 +19,7 @@ from ..._inputs.sites import Sites
 from ..._inputs.snapshots import Cloud, Grid, Snapshot
 from ..._inputs.times import Moment
 from ..._jax.alike import Tree
-from ..._kernels.base import LogOperator, Summary
+from ..._kernels.base import LogOperator, Summary, power_of
 from ..._kernels.hidden.base import Indices
 from ..._numerics.arrays import Scalar, Vector, dot, einsum
 from ..._numerics.compensated import Compensated
@@ -226,8 +226,11 @@ class WithInertia(Reference):
             chain = dataclasses.replace(chain, marginals=marginals)
             faults.append(unequal_totals(segment))
         summary = model.frame.summary(model.bending)
+        temperature = self.epsilon * segment.durations.mean() ** 3
+        system = ChainSystem(chain=chain, power=power_of(temperature), summary=summary)  # pyright: ignore[reportCallIssue]
 
         def read(potentials: Potentials, optimum: Scalar) -> Solved:
+            potentials = system.whole(potentials)
             fitted = model
             unbalanced = None
             if segment.penalties:
@@ -243,8 +246,7 @@ class WithInertia(Reference):
             )
             return Solved(intervals, cost, unbalanced, Hidden(fitted, factors))
 
-        temperature = self.epsilon * segment.durations.mean() ** 3
-        return Posed(ChainSystem(chain=chain, summary=summary), temperature, faults, read)
+        return Posed(system, temperature, faults, read)
 
 
 class Hidden(NamedTuple):

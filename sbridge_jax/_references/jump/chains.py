@@ -226,6 +226,7 @@ class JumpTransition(MarkovLaw):
     offsets: tuple[Vector, Vector]
     epsilon: Scalar
     temperature: Scalar
+    frozen: ClassVar[None] = None
     jumps: Square  # the rates, times the duration
     guessed: Array  # where the kernel is only an upper bound
 
@@ -262,7 +263,7 @@ class JumpTransition(MarkovLaw):
         )
         draws = state, trip.columns, jax.random.uniform(key, state.shape, since.dtype)
         drawn = map_tiles(lambda t: inverse_cdf(since[t[0]] + until.T[t[1]], t[2]), draws, len(since))
-        return Advanced(drawn.index, drawn.index, drawn.log_probability)
+        return Advanced(drawn.chosen, drawn.chosen, drawn.log_probability)
 
 
 def great_circle(lon: Any, lat: Any, radius: Any = 6371.0088) -> Square:

@@ -17,7 +17,6 @@ from ..._numerics.logs import log_mass, tilted
 from ..._solver.options import INFEASIBLE
 from ..._solver.systems.base import Potentials
 from ..._solver.systems.marginals import Leak
-from ..._solver.systems.pair import Pair
 from ..base import Posed, Reference, Segment, Solved, Unbalanced, moments
 from ..laws import Ends, Interval, Transition
 from ..markov import Markov
@@ -116,8 +115,11 @@ class BirthDeath(Reference):
         arrivals = columns + log_birthplaces + breeding - dying
         births = Leak(b, -jnp.expm1(-breeding), arrivals, kernel.transpose().reaches(a).astype(a.dtype))
 
+        summary = _with_leaks(kernel.summary(a, b / b.sum()), (deaths, births))
+        system = transition.pair((deaths, births), summary)
+
         def read(potentials: Potentials, optimum: Scalar) -> Solved:
-            f, g = potentials
+            f, g = system.whole(potentials)
             divergence = optimum + dot(a, rows) + dot(b, columns) + jnp.exp(-dying) * jnp.expm1(breeding)
             onward = kernel.log_apply(g, b)
             back = kernel.transpose().log_apply(f, a)
@@ -142,8 +144,6 @@ class BirthDeath(Reference):
             Fault(impossible, Status.infeasible, _RATES),
             Fault(stranded[0] | stranded[1], Status.infeasible, INFEASIBLE),
         ]
-        summary = _with_leaks(kernel.summary(a, b / b.sum()), (deaths, births))
-        system = Pair(kernel=kernel, marginals=(deaths, births), summary=summary)
         return Posed(system, transition.temperature, faults, read)
 
     def _log_birthplaces(

@@ -8,14 +8,13 @@ from jaxtyping import Array, Bool
 
 from ..._inputs.failures import Fault, Status, Verdict
 from ..._jax.alike import map_alike
-from ..._kernels.base import Kernel, Summary, held
+from ..._kernels.base import Kernel, Summary, held, power_of
 from ..._kernels.hidden.base import Observed
 from ..._numerics.arrays import Scalar, Vector, dot
 from ..._numerics.logs import reach
 from ..._solver.systems.base import Potentials
 from ..._solver.systems.chain import ChainSystem
 from ..._solver.systems.marginals import KLPenalty, Marginal, Matched, by_series_if_flat
-from ..._solver.systems.pair import Pair
 from ..._solver.systems.path import Path
 from ..base import Posed, Segment, Solved, Unbalanced
 from ..laws import Ends, Interval, Transition
@@ -75,7 +74,7 @@ def at_best_total(segment: Segment, epsilon: Scalar, per_unit: Scalar) -> tuple[
 
 
 def pose_soft(connect: Callable[[Segment], tuple[Transition, list[Fault]]], segment: Segment) -> Posed:
-    """Under a Markov reference: two snapshots are a `Pair`, and more are one chain."""
+    """Under a Markov reference: two snapshots are a pair, and more are one chain."""
 
     def connected(pair: Segment) -> tuple[Transition, Verdict]:
         transition, faults = connect(pair)
@@ -90,11 +89,17 @@ def pose_soft(connect: Callable[[Segment], tuple[Transition, list[Fault]]], segm
         offsets[k] += transition.offsets[0]
     marginals = soft_marginals(segment, masses, offsets, epsilon)
     summary = _summary(kernels, masses)
-    chain = (
-        None if len(kernels) == 1 else Path(tuple(Observed(held(k)) for k in kernels), marginals, 0 * epsilon)
-    )
+    temperature = jnp.stack([transition.temperature for transition in transitions]).mean()
+    if len(kernels) == 1:
+        chain = None
+        temperature = transitions[0].temperature
+        system = transitions[0].pair((marginals[0], marginals[1]), summary)
+    else:
+        chain = Path(tuple(Observed(held(kernel)) for kernel in kernels), marginals, level=0 * epsilon)
+        system = ChainSystem(chain=chain, power=power_of(temperature), summary=summary)  # pyright: ignore[reportCallIssue]
 
-    def read(potentials: Potentials, optimum: Scalar) -> Solved:
+    def read(steady: Potentials, optimum: Scalar) -> Solved:
+        potentials = system.whole(steady)
         per_unit = epsilon * by_series_if_flat(optimum, summary, marginals)
         for marginal, offset, share in zip(marginals, offsets, shares, strict=True):
             if marginal.softness is None:
@@ -113,14 +118,14 @@ def pose_soft(connect: Callable[[Segment], tuple[Transition, list[Fault]]], segm
                 transitions, scalings, targets, targets[1:], strict=False
             )
         )
+        if chain is None:
+            f, g = (
+                part - target.log_tilt / system.power for part, target in zip(steady, targets, strict=True)
+            )
+            intervals = (intervals[0]._replace(steady=(f, g)),)
         return Solved(intervals, cost, unbalanced, hidden=None)
 
-    if chain is None:
-        system = Pair(kernel=kernels[0], marginals=(marginals[0], marginals[1]), summary=summary)
-    else:
-        system = ChainSystem(chain=chain, summary=summary)
     faults = [*Verdict.first_of(verdicts).faults(), unequal_totals(segment), stranded]
-    temperature = jnp.stack([transition.temperature for transition in transitions]).mean()
     return Posed(system, temperature, faults, read)
 
 

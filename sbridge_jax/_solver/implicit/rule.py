@@ -45,9 +45,9 @@ class FixedPoint(eqx.Module):
 
     def solver(self, system: System) -> ConjugateGradient:
         eps = float(jnp.finfo(self.tol.dtype).eps)
-        # A residual acts on the points through their distances, in units of the noise.
-        distance = jnp.abs(lax.stop_gradient(system.summary.variance)) ** 0.25
-        share = _FINEST if self.thorough else jnp.clip(1 / distance, _FINEST, 1)
+        # A residual reaches the gradient through the slope of the log kernel, and so grows with its size.
+        spread = jnp.sqrt(jnp.abs(lax.stop_gradient(system.summary.variance)))
+        share = _FINEST if self.thorough else jnp.clip(1 / spread, _FINEST, 1)
         target = jnp.maximum(share * self.tol, least_target(eps))
         budget = jnp.where(self.failed, 0, _LEAST_BUDGET + _BUDGET_PER_SWEEP * self.steps)
         return ConjugateGradient(target, jnp.sqrt(target), shift=_DAMPING * eps, max_steps=budget)
@@ -67,56 +67,36 @@ def _refined(system: System, fixed_point: FixedPoint) -> FixedPoint:
 
 
 def _refine_first(primals: tuple, tangents: tuple) -> tuple[Potentials, Potentials]:
-    """A change of mass must cross the weakest link, and a change of temperature moves all of the mass on it."""
-    system, fixed_point, temperature = primals
-    if fixed_point.thorough or _masses(tangents[0]) or tangents[2] is not None:
+    """A change of mass must cross the weakest link, and one of temperature moves all the mass on it."""
+    system, fixed_point = primals
+    if fixed_point.thorough or _masses(tangents[0]) or tangents[0].power is not None:
         fixed_point = _refined(system, fixed_point)
-    return _differentiate((system, fixed_point, temperature), tangents)
+    return _differentiate((system, fixed_point), tangents)
 
 
 @differentiated_by(_refine_first)
-def implicit_potentials(system: System, fixed_point: FixedPoint, temperature: Scalar) -> Potentials:
-    """The solution's potentials, as a differentiable function of the system.
-
-    `temperature` is what the log kernel is inversely proportional to.
-    """
+def implicit_potentials(system: System, fixed_point: FixedPoint) -> Potentials:
+    """The solution's potentials, as a differentiable function of the system."""
     return fixed_point.potentials
-
-
-def _in_units_of_cost(potentials: Potentials, temperature: Scalar, varied: Scalar) -> Potentials:
-    """The potentials at a `varied` temperature, if they stood still in units of cost.
-
-    Their change then cancels the large part of the kernel's, which no linear solve has to resolve.
-    """
-    return tuple(potential * (temperature / varied) for potential in potentials)
 
 
 def _differentiate(primals: tuple, tangents: tuple) -> tuple[Potentials, Potentials]:
     # Under `shard_map`, all that a linear solve closes over must be typed alike.
-    (system, fixed_point, temperature), (tangent, _, warming) = control.varying((primals, tangents))
-    potentials = _given_potentials(system, fixed_point, temperature)
-
-    def ratios_at(system: System, varied: Scalar) -> Potentials:
-        return system.ratios(
-            _in_units_of_cost(potentials, temperature, varied) if warming is not None else potentials
-        )
-
-    ratios, changes = eqx.filter_jvp(ratios_at, (system, temperature), (tangent, warming))
+    (system, fixed_point), (tangent, _) = control.varying((primals, tangents))
+    potentials = _given_potentials(system, fixed_point)
+    ratios, changes = eqx.filter_jvp(lambda system: system.ratios(potentials), (system,), (tangent,))
     rhs = jax.tree.map(lambda ratio, change: -(0 if change is None else change) / ratio, ratios, changes)
     # A linear solve cannot be transposed if one of its inputs is a constant zero. Joined, none is.
     rhs = split_like(rhs, jnp.concatenate(rhs))
     linearised = lax.stop_gradient(system).linearise(fixed_point.potentials)
     solve = functools.partial(_solve, linearised, fixed_point.solver(system), fixed_point)
-    moves = lax.custom_linear_solve(
+    return potentials, lax.custom_linear_solve(
         system.jacobian(potentials), rhs, functools.partial(solve, False), functools.partial(solve, True)
     )
-    if warming is not None:
-        moves = jax.tree.map(lambda move, part: move - part * (warming / temperature), moves, potentials)
-    return potentials, moves
 
 
 @differentiated_by(_differentiate)
-def _given_potentials(system: System, fixed_point: FixedPoint, temperature: Scalar) -> Potentials:
+def _given_potentials(system: System, fixed_point: FixedPoint) -> Potentials:
     return fixed_point.potentials
 
 
@@ -171,31 +151,28 @@ def _solve(
 
 def _envelope(primals: tuple, tangents: tuple) -> tuple[Scalar, Scalar]:
     """The value is stationary in the potentials, so its first derivative needs no linear solve."""
-    system, fixed_point, temperature = primals
-    tangent, _, warming = tangents
+    system, fixed_point = primals
+    tangent = tangents[0]
     if _masses(tangent):
         # The derivative in the masses is the potentials themselves.
-        potentials = _given_potentials(system, _refined(system, fixed_point), temperature)
+        potentials = _given_potentials(system, _refined(system, fixed_point))
     else:
-        potentials = implicit_potentials(*primals)
+        potentials = implicit_potentials(system, fixed_point)
 
     # Recomputed, and only after the loop, its matrices are held neither beside the loop's nor until the
     # backward pass.
     @jax.checkpoint
-    def dual(system: System, varied: Scalar) -> Scalar:
+    def dual(system: System) -> Scalar:
+        if system.keeps_total(tangent):
+            return system.value(potentials)
         system, fixed = lax.optimization_barrier((system, potentials))
-        scaled = _in_units_of_cost(fixed, temperature, varied)
-        return system.value(scaled) - system.total(scaled)
+        return system.value(fixed) - system.total(fixed)
 
-    if warming is None and system.keeps_total(tangent):
-        _, change = eqx.filter_jvp(lambda system: system.value(potentials), (system,), (tangent,))
-    else:
-        _, change = eqx.filter_jvp(dual, (system, temperature), (tangent, warming))
-    return optimal_value(*primals), change
+    return optimal_value(*primals), eqx.filter_jvp(dual, (system,), (tangent,))[1]
 
 
 @differentiated_by(_envelope)
-def optimal_value(system: System, fixed_point: FixedPoint, temperature: Scalar) -> Scalar:
+def optimal_value(system: System, fixed_point: FixedPoint) -> Scalar:
     """The least value of E[-log K] + KL(plan | product of the masses)."""
     return system.value(fixed_point.potentials)
 

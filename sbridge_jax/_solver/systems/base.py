@@ -111,10 +111,18 @@ class Linearised(NamedTuple):
 
 
 class System(eqx.Module):
-    """The equations, as differentiable functions of the potentials."""
+    """The equations, as differentiable functions of the potentials.
 
+    Its methods take the potentials divided by `power`. These change little with the temperature, since the
+    large part of their change, which only cancels the kernel's, is in that factor.
+    """
+
+    power: eqx.AbstractVar[Scalar]  # see `power_of`
     marginals: eqx.AbstractVar[tuple[Marginal, ...]]
     summary: eqx.AbstractVar[Summary]
+
+    def whole(self, potentials: Potentials) -> Potentials:
+        return tuple(self.power * potential for potential in potentials)
 
     @abc.abstractmethod
     def iteration(self, batched: Any) -> Iteration:

@@ -84,6 +84,7 @@ class ChainSystem(System):
     """Its Jacobian comes from differentiating the chain's messages."""
 
     chain: Chain
+    power: Scalar
     summary: Summary
 
     @property
@@ -94,7 +95,7 @@ class ChainSystem(System):
         return ChainIteration(self.chain, self.summary.rounding)
 
     def _log_ratios(self, potentials: Potentials) -> tuple[Potentials, Potentials]:
-        found = self.chain.residuals(potentials, normalise=False)
+        found = self.chain.residuals(self.whole(potentials), normalise=False)
         return found.log_ratios, found.weights
 
     def ratios(self, potentials: Potentials) -> Potentials:
@@ -132,13 +133,13 @@ class ChainSystem(System):
         return jax.tree.map(completed, potentials, self.chain.occupied(), found.weights, found.projections)
 
     def value(self, potentials: Potentials) -> Scalar:
-        return self.chain.value(potentials)
+        return self.chain.value(self.whole(potentials))
 
     def keeps_total(self, tangent: Any) -> bool:
         return False
 
     def total(self, potentials: Potentials) -> Scalar:
-        return self.chain.total(potentials)
+        return self.chain.total(self.whole(potentials))
 
 
 _MESSAGE_ROUNDING = 4  # for each snapshot, in units of machine epsilon

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from ..._jax import control
 from ..._jax.batching import batch_max
 from ..._kernels.base import Kernel, LogOperator, Summary, held
+from ..._kernels.dense import plan_over_masses
 from ..._kernels.sweeper import PlanOperator, Sweeper
 from ..._numerics.arrays import Scalar, Vector, dot
 from ..._numerics.reductions import any_of
@@ -22,6 +23,8 @@ class Pair(System):
     """Find f and g such that the plan a_i b_j exp(f_i + g_j) K_ij meets both marginals."""
 
     kernel: Kernel
+    frozen: Kernel | None  # see `Transition`
+    power: Scalar
     marginals: tuple[Marginal, Marginal]
     summary: Summary
 
@@ -29,29 +32,34 @@ class Pair(System):
         shared = batched is not None and not any(jax.tree.leaves(batched.kernel))
         return PairIteration(self.kernel.sweeper(shared), *self.marginals, self.summary)
 
-    def _plan(self, of: LogOperator | Sweeper, potentials: Potentials) -> "_Plan":
+    def _plan(self, potentials: Potentials, sweeper: Sweeper | None = None) -> "_Plan":
+        """Differentiable, unless it is through a `sweeper`."""
         # Measured by its targets, any plan looks like a balanced one.
-        f, g = potentials
+        f, g = self.whole(potentials)
         rows, columns = self.marginals[0].target(f), self.marginals[1].target(g)
+        of: LogOperator | Sweeper = sweeper or self.kernel
+        if sweeper is None and self.frozen is not None:
+            of = plan_over_masses(self.frozen, potentials[0], potentials[1], self.power)
+            f, g = jnp.zeros_like(f), jnp.zeros_like(g)
         operator = of.plan_operator(f - rows.log_tilt, g - columns.log_tilt, rows.mass, columns.mass)
         ratios = rows.ratio(operator.ratios[0]), columns.ratio(operator.ratios[1])
         return _Plan(operator, ratios, (rows.mass, columns.mass))
 
     def ratios(self, potentials: Potentials) -> Potentials:
-        return self._plan(self.kernel, potentials).ratios
+        return self._plan(potentials).ratios
 
     def jacobian(self, potentials: Potentials) -> Callable[[Potentials], Potentials]:
-        plan = self._plan(self.kernel, potentials)
+        plan = self._plan(potentials)
 
         def apply(changes: Potentials) -> Potentials:
             f, g = map(_stiffened, changes, map(stiffness, self.marginals), plan.targets)
-            return f + plan.row_means(changes[1]), g + plan.column_means(changes[0])
+            return self.whole((f + plan.row_means(changes[1]), g + plan.column_means(changes[0])))
 
         return apply
 
     def linearise(self, potentials: Potentials) -> Linearised:
         sweeper = self.kernel.sweeper(shared=False)
-        plan = self._plan(sweeper, potentials)
+        plan = self._plan(potentials, sweeper)
         row_stiffness, column_stiffness = map(stiffness, self.marginals)
         on_rows = 1 / (plan.ratios[0] * row_stiffness)
         on_columns = 1 / (plan.ratios[1] * column_stiffness)
@@ -96,19 +104,19 @@ class Pair(System):
         return control.cond(batch_max(unseen), fill, lambda: potentials)
 
     def value(self, potentials: Potentials) -> Scalar:
-        f, g = potentials
+        f, g = self.whole(potentials)
         rows, columns = self.marginals
         value = rows.dual(f) + columns.dual(g)
         # What vanishes from the rows is a part of `total`.
         return value if rows.closed else value + (rows.mass * rows.target(f).leaked).sum()
 
     def keeps_total(self, tangent: Any) -> bool:
-        return not jax.tree.leaves(tangent.kernel) and all(
+        return not jax.tree.leaves((tangent.kernel, tangent.power)) and all(
             isinstance(each, Matched) for each in self.marginals
         )
 
     def total(self, potentials: Potentials) -> Scalar:
-        plan = self._plan(self.kernel, potentials)
+        plan = self._plan(potentials)
         return dot(plan.targets[0], plan.ratios[0])
 
 
