@@ -31,29 +31,27 @@ class Timeline(NamedTuple):
 
 @jax.jit
 def plan(interval: Interval) -> Float[Array, "n m"]:
-    kernel, ends = interval.plan_factors()
-    return plan_matrix(kernel.log_matrix(), *ends)
+    log_kernel, ends = interval.log_matrix()
+    return plan_matrix(log_kernel, *ends)
 
 
 @jax.jit
 def log_plan(interval: Interval) -> Float[Array, "n m"]:
-    kernel, (f, g, a, b) = interval.plan_factors()
-    value = kernel.log_matrix() + (f[:, None] + g[None]) + (log_mass(a)[:, None] + log_mass(b)[None])
+    log_kernel, (f, g, a, b) = interval.log_matrix()
+    value = log_kernel + (f[:, None] + g[None]) + (log_mass(a)[:, None] + log_mass(b)[None])
     return jnp.where((a[:, None] > 0) & (b[None] > 0), value, -jnp.inf)
 
 
 @hardware.placed
 @jax.jit
 def push(interval: Interval, weights: Float[Array, "n k"]) -> Float[Array, "m k"]:
-    kernel, ends = interval.plan_factors()
-    return ends.b[:, None] * jax.vmap(kernel.plan_operator(*ends).columns, 1, 1)(weights)
+    return interval.ends.b[:, None] * jax.vmap(interval.plan_operator().columns, 1, 1)(weights)
 
 
 @hardware.placed
 @jax.jit
 def pull(interval: Interval, weights: Float[Array, "m k"]) -> Float[Array, "n k"]:
-    kernel, ends = interval.plan_factors()
-    return ends.a[:, None] * jax.vmap(kernel.plan_operator(*ends).rows, 1, 1)(weights)
+    return interval.ends.a[:, None] * jax.vmap(interval.plan_operator().rows, 1, 1)(weights)
 
 
 def _mean_log(kernel: LogOperator, g: Vector, b: Vector, with_potential: bool) -> tuple[Vector, Vector]:

@@ -3,6 +3,8 @@
 from typing import Any
 
 import jax
+from jax import lax
+from jax.core import Tracer
 from jax.custom_batching import custom_vmap
 from jaxtyping import Array
 
@@ -34,3 +36,22 @@ def _pool(size: int, batched: list[Any], masses: Any, geometry: Any) -> tuple[An
         return masses, batched[0]
     means = jax.tree.map(lambda mass, varies: mass.mean(axis=0) if varies else mass, masses, batched[0])
     return pooled(means, geometry), jax.tree.map(lambda _: False, masses)
+
+
+def varies_alone(masses: Any, geometry: Any) -> bool:
+    """Whether `vmap` is seen to batch `masses` and not `geometry`. It is not seen through a `jit`."""
+    if not any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(masses)):
+        return False
+    seen = []
+
+    @custom_vmap
+    def probe(masses: Any, geometry: Any) -> tuple:
+        return ()
+
+    @probe.def_vmap
+    def record(size: int, batched: list[Any], masses: Any, geometry: Any) -> tuple[tuple, tuple]:
+        seen.append(not any(jax.tree.leaves(batched[1])))
+        return probe(masses, geometry), ()
+
+    probe(*lax.stop_gradient((masses, geometry)))
+    return any(seen)

@@ -74,7 +74,7 @@ class Dense(Kernel):
         )
 
     def plan_operator(self, f: Vector, g: Vector, a: Vector, b: Vector) -> PlanOperator:
-        return _plan_operator(self.log_kernel, f, g, a, b, _in_runs)
+        return matrix_operator(self.log_kernel, f, g, a, b, in_runs=True)
 
     def variants(self) -> Variants:
         return Variants.only(self)
@@ -83,18 +83,9 @@ class Dense(Kernel):
         return Scaling(self) if shared else Absorbing(self, None)
 
 
-def plan_over_masses(frozen: Kernel, f: Vector, g: Vector, power: Scalar) -> Dense:
-    """The matrix (K_ij exp(f_i + g_j)) ^ power, where K is `frozen`: it has no derivative in the temperature.
-
-    The sum is small wherever the plan has mass, though its terms may be huge. Differentiated apart, they
-    would leave nothing but rounding.
-    """
-    return raised(frozen.log_matrix() + (f[:, None] + g[None]), power)
-
-
-def raised(log_kernel: LogMatrix, power: Scalar) -> Dense:
-    """For a `power` of 1. It keeps a forbidden pair's infinity out of the derivative."""
-    return Dense(log_kernel + (power - 1) * jnp.where(log_kernel > LOG_ZERO, log_kernel, 0))
+def raised(log_kernel: LogMatrix, power: Scalar) -> LogMatrix:
+    """`power * log_kernel` at a power of 1, with a forbidden pair's infinity kept out of the derivative."""
+    return log_kernel + (power - 1) * jnp.where(log_kernel > LOG_ZERO, log_kernel, 0)
 
 
 class Absorbing(Sweeper):
@@ -114,7 +105,7 @@ class Absorbing(Sweeper):
         )
 
     def plan_operator(self, f: Vector, g: Vector, a: Vector, b: Vector) -> PlanOperator:
-        return _plan_operator(self.kernel.log_matrix(), f, g, a, b, dot)
+        return matrix_operator(self.kernel.log_matrix(), f, g, a, b, in_runs=False)
 
     def coarsened(self, a: Vector, b: Vector) -> CoarseProblem | None:
         return None if self.coarsen is None else self.coarsen(self.kernel, a, b)
@@ -137,21 +128,25 @@ class Scaling(Sweeper):
         return absorbed._replace(squares=None)
 
     def plan_operator(self, f: Vector, g: Vector, a: Vector, b: Vector) -> PlanOperator:
-        return _plan_operator(self.kernel.log_matrix(), f, g, a, b, dot)
+        return matrix_operator(self.kernel.log_matrix(), f, g, a, b, in_runs=False)
 
     def coarsened(self, a: Vector, b: Vector) -> None:
         return None
 
 
-def _absorb(kernel: Kernel, log_weight: Vector, counted: Array, rows: Rows, b: Vector) -> Absorbed:
-    """Scale the kernel so that each column, and each `counted` row, has 1 as its largest entry.
+def scalings(flipped: Float[Array, "m n"], log_weight: Vector, counted: Array) -> tuple[Vector, Vector]:
+    """What to add to the rows and columns of a log kernel, so that the largest entry of each is 0.
 
-    A row's largest entry is its largest term under `log_weight`, so near those weights no sum loses
-    a term that matters to underflow.
+    Only `counted` rows are looked at. A row's largest entry is its largest term under `log_weight`, so near
+    those weights no sum loses a term that matters to underflow.
     """
-    flipped = kernel.transpose().log_matrix()  # `squares` is several times faster along the last axis
     row = -_finite_or_zero((flipped + log_weight[:, None]).max(axis=0))
-    column = -_finite_or_zero((flipped + jnp.where(counted, row, -jnp.inf)[None]).max(axis=1))
+    return row, -_finite_or_zero((flipped + jnp.where(counted, row, -jnp.inf)[None]).max(axis=1))
+
+
+def _absorb(kernel: Kernel, log_weight: Vector, counted: Array, rows: Rows, b: Vector) -> Absorbed:
+    flipped = kernel.transpose().log_matrix()  # `squares` is several times faster along the last axis
+    row, column = scalings(flipped, log_weight, counted)
     # Only rows that are not counted can exceed 1.
     matrix = jnp.exp(jnp.minimum(flipped + (row[None] + column[:, None]), 1))
     tiny = jnp.finfo(matrix.dtype).tiny
@@ -168,8 +163,8 @@ def _absorb(kernel: Kernel, log_weight: Vector, counted: Array, rows: Rows, b: V
     return Absorbed(row, column, _SPAN * headroom(matrix.dtype), (sweep,), squares)
 
 
-def _plan_operator(
-    log_kernel: LogMatrix, f: Vector, g: Vector, a: Vector, b: Vector, add_rows: Callable
+def matrix_operator(
+    log_kernel: LogMatrix, f: Vector, g: Vector, a: Vector, b: Vector, in_runs: bool
 ) -> PlanOperator:
     matrix, left, right = _balanced(log_kernel, f, g, a, b)
 
@@ -177,7 +172,7 @@ def _plan_operator(
         return dot(matrix, weights * (b / right)) / left
 
     def columns(weights: Vector) -> Vector:
-        return add_rows(weights * (a / left), matrix) / right
+        return (_in_runs if in_runs else dot)(weights * (a / left), matrix) / right
 
     def diagonal(weights: Vector) -> Vector:
         return ((matrix * jnp.sqrt((b > 0) * weights)[None]) ** 2).sum(axis=1)

@@ -25,15 +25,16 @@ class Segment(eqx.Module):
     durations: Vector
     penalties: tuple[Scalar | None, ...]  # none, or if any snapshot is soft one for each
     sizes: Any = eqx.field(static=True)  # see `Reference.choose_sizes`
+    shared: bool = eqx.field(static=True)  # see `Problem`
 
     def pairs(self) -> list["Segment"]:
         """Each two successive snapshots, without their penalties."""
-        return [
-            Segment(
-                self.snapshots[k : k + 2], self.durations[k : k + 1], (), self.sizes and self.sizes[k : k + 1]
-            )
-            for k in range(len(self.snapshots) - 1)
-        ]
+
+        def pair(k: int) -> Segment:
+            sizes = self.sizes and self.sizes[k : k + 1]
+            return Segment(self.snapshots[k : k + 2], self.durations[k : k + 1], (), sizes, self.shared)
+
+        return [pair(k) for k in range(len(self.snapshots) - 1)]
 
 
 class Unbalanced(NamedTuple):

@@ -14,7 +14,7 @@ from .._inputs.failures import Fault, Status
 from .._inputs.snapshots import Snapshot
 from .._jax.batching import pooled
 from .._kernels.dense import Dense, raised
-from .._numerics.arrays import Scalar, Vector
+from .._numerics.arrays import Scalar, Vector, dot
 from .._numerics.compensated import Compensated
 from .._numerics.logs import reach
 from .base import Segment, checked_positive
@@ -82,7 +82,9 @@ class Gibbs(Markov):
             )
 
         undefined = jnp.isnan(costs) | (costs == -jnp.inf)
-        found = (undefined & (masses[0][:, None] > 0) & (masses[1][None] > 0)).any()
+        # As products, so that a batch of masses needs no matrix for each member.
+        starts, ends = ((mass > 0).astype(costs.dtype) for mass in masses)
+        found = dot(starts, dot(undefined.astype(costs.dtype), ends)) > 0
         faults.append(Fault(found, Status.invalid_reference, "Gibbs' cost holds NaN or -inf."))
         costs = repair(costs, ~undefined, jnp.zeros_like(costs))
 
@@ -156,7 +158,7 @@ class GibbsTransition(Transition):
 
     @property
     def kernel(self) -> Dense:
-        return raised(self.frozen.log_kernel, self.power)
+        return Dense(raised(self.frozen.log_kernel, self.power))
 
     def view(self, snapshot: Snapshot) -> Snapshot:
         return snapshot

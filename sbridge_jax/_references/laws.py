@@ -11,8 +11,9 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from .._inputs.failures import Fault, Status
 from .._inputs.snapshots import Cloud, Grid, Snapshot
 from .._inputs.times import Moment
-from .._kernels.base import Kernel, LogOperator, Summary, power_of
-from .._kernels.dense import plan_over_masses
+from .._kernels.base import Kernel, Summary, power_of
+from .._kernels.frozen import Frozen
+from .._kernels.sweeper import PlanOperator
 from .._numerics.arrays import Scalar, Vector
 from .._numerics.logs import log_mass
 from .._numerics.sampling import Draw
@@ -40,15 +41,35 @@ class Interval(NamedTuple):
 
     law: Any  # a `Transition`, a `PathLaw` or both. Each has a `kernel`
     ends: Ends
-    steady: tuple[Vector, Vector] | None = None  # f and g over `law.power`, if it has a `frozen` kernel
+    steady: Any = None  # a `Steady`, if the law has a frozen kernel
 
-    def plan_factors(self) -> tuple[LogOperator, Ends]:
-        """The plan, in the form whose derivative in the temperature is the most accurate."""
-        if self.steady is None or self.law.frozen is None:
-            return self.law.kernel, self.ends
-        f, g = self.steady
-        nothing = self.ends._replace(f=jnp.zeros_like(f), g=jnp.zeros_like(g))
-        return plan_over_masses(self.law.frozen, f, g, self.law.power), nothing
+    def log_matrix(self) -> tuple[Float[Array, "n m"], Ends]:
+        """The log kernel and its ends, in the form whose derivative in the temperature is most accurate."""
+        if self.steady is None:
+            return self.law.kernel.log_matrix(), self.ends
+        frozen, f, g = self.steady.parts(self.law)
+        return frozen.log_matrix(f, g), self.ends._replace(f=jnp.zeros_like(f), g=jnp.zeros_like(g))
+
+    def plan_operator(self) -> PlanOperator:
+        if self.steady is None:
+            return self.law.kernel.plan_operator(*self.ends)
+        frozen, f, g = self.steady.parts(self.law)
+        return frozen.plan_operator(f, g, self.ends.a, self.ends.b)
+
+
+class Steady(eqx.Module):
+    """The potentials that go with a transition's `frozen` kernel."""
+
+    f: Vector
+    g: Vector
+    shared: bool = eqx.field(static=True)
+
+    @staticmethod
+    def of(pair: Pair, f: Vector, g: Vector) -> Any:
+        return None if pair.frozen is None else Steady(f, g, pair.frozen.shared)
+
+    def parts(self, law: Any) -> tuple[Frozen, Vector, Vector]:
+        return Frozen(law.frozen, law.power, self.shared), self.f, self.g
 
 
 class PathLaw(eqx.Module):
@@ -116,7 +137,7 @@ class Transition(eqx.Module):
     """
 
     kernel: eqx.AbstractVar[Kernel]
-    # If the kernel is held as a matrix, and is exactly this one to the `power`: see `plan_over_masses`.
+    # If the kernel is held as a matrix, and is exactly this one to the `power`: see `Frozen`.
     frozen: eqx.AbstractVar[Kernel | None]
     offsets: eqx.AbstractVar[tuple[Vector, Vector]]
     epsilon: eqx.AbstractVar[Scalar]
@@ -126,10 +147,9 @@ class Transition(eqx.Module):
     def power(self) -> Scalar:
         return power_of(self.temperature)
 
-    def pair(self, marginals: tuple[Marginal, Marginal], summary: Summary) -> Pair:
-        return Pair(
-            kernel=self.kernel, frozen=self.frozen, power=self.power, marginals=marginals, summary=summary
-        )
+    def pair(self, marginals: tuple[Marginal, Marginal], summary: Summary, shared: bool) -> Pair:
+        frozen = None if self.frozen is None else Frozen(self.frozen, self.power, shared)
+        return Pair(kernel=self.kernel, frozen=frozen, power=self.power, marginals=marginals, summary=summary)
 
     @abc.abstractmethod
     def log_normaliser(self) -> Scalar:

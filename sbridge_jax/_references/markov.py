@@ -13,7 +13,7 @@ from .._solver.options import INFEASIBLE
 from .._solver.systems.base import Potentials
 from .._solver.systems.marginals import Matched, by_series_if_flat
 from .base import Posed, Reference, Segment, Solved
-from .laws import Ends, Interval, Transition
+from .laws import Ends, Interval, Steady, Transition
 from .unbalanced.soft import pose_soft
 
 
@@ -35,13 +35,13 @@ class Markov(Reference):
         transition, faults = self.connect(segment, closed=True)
         kernel = transition.kernel
         a, b = (snapshot.probabilities() for snapshot in segment.snapshots)
-        system = transition.pair((Matched(a), Matched(b)), kernel.summary(a, b))
+        system = transition.pair((Matched(a), Matched(b)), kernel.summary(a, b), segment.shared)
 
         def read(potentials: Potentials, optimum: Scalar) -> Solved:
             offset = total(a * transition.offsets[0]) + total(b * transition.offsets[1])
             cost = offset + transition.epsilon * by_series_if_flat(optimum, system.summary, system.marginals)
             f, g = system.whole(potentials)
-            interval = Interval(transition, Ends(f, g, a, b), steady=(potentials[0], potentials[1]))
+            interval = Interval(transition, Ends(f, g, a, b), Steady.of(system, *potentials))
             return Solved((interval,), cost, unbalanced=None, hidden=None)
 
         unreached = ~jnp.concatenate([kernel.reaches(b), kernel.transpose().reaches(a)])

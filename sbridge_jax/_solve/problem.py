@@ -13,6 +13,7 @@ from .._inputs.conversion import repair
 from .._inputs.failures import Fault, Status
 from .._inputs.snapshots import Snapshot, Soft, as_snapshot
 from .._inputs.times import as_times, checked_times, durations
+from .._jax.batching import varies_alone
 from .._jax.hardware import replicated
 from .._numerics.arrays import Scalar, Vector
 from .._numerics.compensated import Compensated
@@ -26,6 +27,7 @@ class Problem(NamedTuple):
     names: tuple[str, ...]  # of the snapshots, for messages
     sizes: Any = None  # see `Reference.choose_sizes`
     penalties: tuple[Scalar | None, ...] = ()  # none, or if any snapshot is soft one for each
+    shared: bool = False  # it is seen to be one of a batch whose members differ only in their masses
 
     @property
     def dtype(self) -> Any:
@@ -38,7 +40,7 @@ class Problem(NamedTuple):
         return self._replace(sizes=reference.choose_sizes(snapshots, steps, spare))
 
     def whole(self) -> Segment:
-        return Segment(self.snapshots, durations(self.times), self.penalties, self.sizes)
+        return Segment(self.snapshots, durations(self.times), self.penalties, self.sizes, self.shared)
 
     def checked(self) -> tuple["Problem", list[Fault]]:
         """The problem with placeholders for whatever is invalid, and its faults."""
@@ -105,4 +107,8 @@ def as_problem(marginals: Any, reference: Any, times: Any, names: Sequence[str] 
         return lax.convert_element_type(leaf, dtype) if differs else leaf
 
     snapshots, reference, penalties = jax.tree.unflatten(structure, map(cast, map(replicated, leaves)))
-    return Problem(snapshots, reference, as_times(times, len(snapshots), dtype), names, None, penalties)
+    times = as_times(times, len(snapshots), dtype)
+    masses = [snapshot.mass for snapshot in snapshots]
+    places = eqx.tree_at(lambda each: [snapshot.mass for snapshot in each], snapshots, [None] * len(masses))
+    shared = varies_alone(masses, eqx.filter((places, reference, times), eqx.is_array))
+    return Problem(snapshots, reference, times, names, penalties=penalties, shared=shared)

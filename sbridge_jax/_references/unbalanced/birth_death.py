@@ -116,7 +116,7 @@ class BirthDeath(Reference):
         births = Leak(b, -jnp.expm1(-breeding), arrivals, kernel.transpose().reaches(a).astype(a.dtype))
 
         summary = _with_leaks(kernel.summary(a, b / b.sum()), (deaths, births))
-        system = transition.pair((deaths, births), summary)
+        system = transition.pair((deaths, births), summary, segment.shared)
 
         def read(potentials: Potentials, optimum: Scalar) -> Solved:
             f, g = system.whole(potentials)

@@ -15,9 +15,10 @@ from ..._numerics.logs import reach
 from ..._solver.systems.base import Potentials
 from ..._solver.systems.chain import ChainSystem
 from ..._solver.systems.marginals import KLPenalty, Marginal, Matched, by_series_if_flat
+from ..._solver.systems.pair import Pair
 from ..._solver.systems.path import Path
 from ..base import Posed, Segment, Solved, Unbalanced
-from ..laws import Ends, Interval, Transition
+from ..laws import Ends, Interval, Steady, Transition
 
 _STRANDED = "The problem is infeasible: some mass that must be matched has no allowed move."
 _TOTALS = (
@@ -93,7 +94,7 @@ def pose_soft(connect: Callable[[Segment], tuple[Transition, list[Fault]]], segm
     if len(kernels) == 1:
         chain = None
         temperature = transitions[0].temperature
-        system = transitions[0].pair((marginals[0], marginals[1]), summary)
+        system = transitions[0].pair((marginals[0], marginals[1]), summary, segment.shared)
     else:
         chain = Path(tuple(Observed(held(kernel)) for kernel in kernels), marginals, level=0 * epsilon)
         system = ChainSystem(chain=chain, power=power_of(temperature), summary=summary)  # pyright: ignore[reportCallIssue]
@@ -118,11 +119,11 @@ def pose_soft(connect: Callable[[Segment], tuple[Transition, list[Fault]]], segm
                 transitions, scalings, targets, targets[1:], strict=False
             )
         )
-        if chain is None:
+        if isinstance(system, Pair):
             f, g = (
                 part - target.log_tilt / system.power for part, target in zip(steady, targets, strict=True)
             )
-            intervals = (intervals[0]._replace(steady=(f, g)),)
+            intervals = (intervals[0]._replace(steady=Steady.of(system, f, g)),)
         return Solved(intervals, cost, unbalanced, hidden=None)
 
     faults = [*Verdict.first_of(verdicts).faults(), unequal_totals(segment), stranded]

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 
 from ..._jax import control
 from ..._jax.batching import batch_max
-from ..._kernels.base import Kernel, LogOperator, Summary, held
-from ..._kernels.dense import plan_over_masses
+from ..._kernels.base import Kernel, Summary, held
+from ..._kernels.frozen import Frozen, shared_log_apply
 from ..._kernels.sweeper import PlanOperator, Sweeper
 from ..._numerics.arrays import Scalar, Vector, dot
 from ..._numerics.reductions import any_of
@@ -23,7 +23,7 @@ class Pair(System):
     """Find f and g such that the plan a_i b_j exp(f_i + g_j) K_ij meets both marginals."""
 
     kernel: Kernel
-    frozen: Kernel | None  # see `Transition`
+    frozen: Frozen | None  # the kernel again, if it is held as a matrix
     power: Scalar
     marginals: tuple[Marginal, Marginal]
     summary: Summary
@@ -37,13 +37,17 @@ class Pair(System):
         # Measured by its targets, any plan looks like a balanced one.
         f, g = self.whole(potentials)
         rows, columns = self.marginals[0].target(f), self.marginals[1].target(g)
-        of: LogOperator | Sweeper = sweeper or self.kernel
-        if sweeper is None and self.frozen is not None:
-            of = plan_over_masses(self.frozen, potentials[0], potentials[1], self.power)
-            f, g = jnp.zeros_like(f), jnp.zeros_like(g)
-        operator = of.plan_operator(f - rows.log_tilt, g - columns.log_tilt, rows.mass, columns.mass)
+        masses = rows.mass, columns.mass
+        if self.frozen is None:
+            operator = (sweeper or self.kernel).plan_operator(
+                f - rows.log_tilt, g - columns.log_tilt, *masses
+            )
+        else:
+            f = potentials[0] - rows.log_tilt / self.power
+            g = potentials[1] - columns.log_tilt / self.power
+            operator = self.frozen.plan_operator(f, g, *masses, in_runs=False)
         ratios = rows.ratio(operator.ratios[0]), columns.ratio(operator.ratios[1])
-        return _Plan(operator, ratios, (rows.mass, columns.mass))
+        return _Plan(operator, ratios, masses)
 
     def ratios(self, potentials: Potentials) -> Potentials:
         return self._plan(potentials).ratios
@@ -96,8 +100,11 @@ class Pair(System):
 
         def fill() -> Potentials:
             kernel = held(self.kernel)
-            exact_f = jnp.where(seen_rows, f, rows.prox(kernel.log_apply(g, columns.mass)).potential)
-            exact_g = columns.prox(kernel.transpose().log_apply(exact_f, rows.mass)).potential
+            apply = (
+                shared_log_apply if self.frozen is not None and self.frozen.shared else type(kernel).log_apply
+            )
+            exact_f = jnp.where(seen_rows, f, rows.prox(apply(kernel, g, columns.mass)).potential)
+            exact_g = columns.prox(apply(kernel.transpose(), exact_f, rows.mass)).potential
             return exact_f, jnp.where(seen_columns, g, exact_g)
 
         unseen = any_of(~jnp.concatenate([seen_rows, seen_columns]))[0]
