@@ -1,7 +1,7 @@
 """Independent float64 answers, in NumPy and SciPy, and the problems that several tests share."""
 
 import numpy as np
-from scipy.special import kl_div, logsumexp
+from scipy.special import kl_div
 
 X, Y = np.array([0.0, 1.0, 2.0]), np.array([0.5, 1.2, 3.0])
 A, B = np.ones(3) / 3, np.array([0.2, 0.3, 0.5])
@@ -79,7 +79,7 @@ def soft_paths(actions, masses, penalties, epsilon):
     potentials = [0 * log for log in logs]
     for k in list(axes) * 1000:
         others = prior + sum(potentials) - potentials[k] - actions / epsilon
-        found = logsumexp(others, tuple(j for j in axes if j != k), keepdims=True)
+        found = _log_sum(others, tuple(j for j in axes if j != k)).reshape(logs[k].shape)
         potentials[k] = (logs[k] - found) / (1 + epsilon / penalties[k])
     law = np.exp(prior + sum(potentials) - actions / epsilon)
     misses = [kl_div(law.sum(tuple(j for j in axes if j != k)), masses[k]).sum() for k in axes]

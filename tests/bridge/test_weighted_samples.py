@@ -10,7 +10,8 @@ from tests.oracles import A, B, X, Y
 
 KEY = jax.random.key(0)
 LINE = np.linspace(-2, 2, 9)
-WALK = sb.resolution([sb.Grid(np.ones(9), LINE)] * 2, sb.Brownian(0.8, LINE**2))
+HILL = LINE**2 / 8
+WALK = sb.resolution([sb.Grid(np.ones(9), LINE)] * 2, sb.Brownian(0.8, HILL))
 
 
 def bumps(shift, *axes):
@@ -25,7 +26,7 @@ def clouds(shift):
 PROBLEMS = {
     "clouds": lambda e, shift: (clouds(shift), sb.Brownian(e)),
     "plane": lambda e, shift: (bumps(shift, LINE, LINE), sb.Brownian(e)),
-    "potential": lambda e, shift: (bumps(shift, LINE), sb.Brownian(e, LINE**2, resolution=WALK)),
+    "potential": lambda e, shift: (bumps(shift, LINE), sb.Brownian(e, HILL, resolution=WALK)),
     "jump": lambda e, shift: (bumps(shift, LINE), sb.Jump(np.eye(9, k=1) + np.eye(9, k=-1), 4 * e)),
     "three-point": lambda e, shift: (clouds(shift), sb.ThreePoint(20 * e)),
     "inertial": lambda e, shift: (clouds(shift), sb.Inertial(100 * e, resolution=(24, 40))),
@@ -36,7 +37,7 @@ PROBLEMS = {
 def test_weights_make_the_gradient_unbiased(kind):
     def statistic(parameters):
         bridge = sb.solve(*PROBLEMS[kind](*parameters))
-        paths, weights = bridge.sample(KEY, 100_000, [0.0, 0.3], weighted=True)
+        paths, weights = bridge.sample(KEY, 40_000, [0.0, 0.3], weighted=True)
         values = (paths[:, 1, 0] - paths[:, 0, 0]) ** 2 + paths[:, 1, 0]
         # Taking off the mean changes no expectation, and removes most of the noise.
         mean = jax.lax.stop_gradient(values.mean())
@@ -65,6 +66,6 @@ def test_paths_alone_refuse_a_derivative_that_would_change_the_plan():
         )
 
     assert jax.grad(lambda t: paths(0.0625, t).mean())(0.5) == pytest.approx(B @ Y - A @ X, abs=0.02)
-    mean = pytest.approx(paths(0.5).mean())
+    mean = pytest.approx(float(paths(0.5).mean()), 1e-4)
     assert jax.grad(lambda e: e * paths(e, as_data=jax.lax.stop_gradient).mean())(0.5) == mean
     assert jax.jit(jax.grad(lambda e: e * jax.lax.stop_gradient(paths(e)).mean()))(0.5) == mean

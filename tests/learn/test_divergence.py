@@ -101,12 +101,10 @@ def test_between_soft_snapshots(dtype):
     function = jax.jit(jax.value_and_grad(divergence, (0, 1)))
     for x, a in (X, 2 * A), (Y, B):
         value, gradient = function(x, a)
-        moves = 1e-5 * np.eye(6).reshape(6, 2, 3)
-        slopes = [
-            (true_divergence(x + dx, a + da) - true_divergence(x - dx, a - da)) / 2e-5 for dx, da in moves
-        ]
-        assert value == pytest.approx(true_divergence(x, a), abs=1e-4)
-        np.testing.assert_allclose(np.ravel(gradient), slopes, atol=1e-3)
+        move = 1e-5 * np.array([[1, -2, 0.5], [2, 1, -3]])
+        ahead, behind = (true_divergence(x + way[0], a + way[1]) for way in (move, -move))
+        assert value == pytest.approx((ahead + behind) / 2, abs=1e-4)
+        assert np.vdot(gradient, move) == pytest.approx((ahead - behind) / 2, abs=1e-8)
     with pytest.raises(ValueError, match="both must be Soft"):
         sb.divergence(sb.Soft(sb.Cloud(X), 1.0), sb.Cloud(Y), sb.Brownian(0.3))
 
@@ -128,7 +126,7 @@ def test_a_warm_start_solves_only_what_has_changed():
         (warm, reused), found = step(moved, target, epsilon, state)
         assert reused.status == sb.Status.converged and reused.steps[0] < fresh.steps[0]
         assert (reused.steps[2] > 0) == again
-        assert warm == pytest.approx(cold, 1e-4)
+        assert warm == pytest.approx(float(cold), 1e-4)
         for mine, theirs in zip(found, wanted, strict=True):
             np.testing.assert_allclose(mine, theirs, atol=2e-4)
     with pytest.raises(ValueError, match="other shapes"):

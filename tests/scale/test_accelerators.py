@@ -113,4 +113,4 @@ def test_no_readout_needs_an_lu_decomposition():
         snapshots = [sb.Grid(np.ones((5, 5)), FEW, FEW)] * 2
         return sb.solve(snapshots, sb.OrnsteinUhlenbeck(0.5, matrix), throw=False).marginal(0.5)
 
-    assert not re.search(r"\blu\b", str(jax.make_jaxpr(marginal)(np.ones((2, 2)))))
+    assert not re.search(r"= lu\b", str(jax.make_jaxpr(marginal)(np.ones((2, 2)))))

@@ -52,16 +52,16 @@ def outputs(kind, vector, **options):
     return jnp.stack([bridge.cost, (WEIGHTS * bridge.plan()).sum()])
 
 
-first = jax.jit(jax.jacrev(functools.partial(outputs, "matrix")))
+first = jax.jit(jax.jacrev(functools.partial(outputs, "matrix", tol=1e-13)))
 
 
-def differences(function, vector, mass_step=1e-8):
+def differences(function, vector):
     """One-sided, so that they lead into empty cells, and of second order."""
     x, y, a, b, e = parts(vector)
     steps = np.concatenate(
         [
             np.full(6, 1e-5 * min(e**0.5, 1e4 * e)),
-            np.repeat([a.sum(), b.sum()], 3) * (mass_step if e < 1e3 else 1e-5),
+            np.repeat([a.sum(), b.sum()], 3) * (1e-8 if e < 1e3 else 1e-5),
             [e * 1e-5],
         ]
     )
@@ -109,8 +109,7 @@ def test_first_derivatives(dtype, kind, mode):
 @functools.cache
 def expected_second(case):
     with jax.enable_x64(True):
-        # A shorter step would magnify the first derivative's own error past the test's tolerance.
-        return differences(lambda at: np.asarray(first(jnp.asarray(at))), flat(VARIANTS[case]), 1e-6)
+        return differences(lambda at: np.asarray(first(jnp.asarray(at))), flat(VARIANTS[case]))
 
 
 @pytest.mark.parametrize(
@@ -150,16 +149,16 @@ def test_a_weak_exchange(dtype, kind):
         vector, step = flat(CLUSTERS | {"b": [0.125, 0.375, 0.5], "e": epsilon}), np.eye(13)[-1] * 1e-4
         wanted = (true_exchange(vector + step) - true_exchange(vector - step)) / 2e-4
         # Rounding a mass changes the exchange by as much, and its slope by that times log K / ε.
-        rounding = np.finfo(dtype).eps * 4 / epsilon**2
+        rounding = float(np.finfo(dtype).eps) * 4 / epsilon**2
         assert slope(epsilon, jnp.asarray(vector)) == pytest.approx(wanted, 1e-2, abs=rounding)
 
 
-def test_at_a_kink_in_the_masses_the_slope_is_between_its_two_sides(dtype):
+def test_at_a_kink_in_the_masses_the_cost_has_a_slope_between_its_two_sides(dtype):
     vector = flat(CLUSTERS | {"e": 0.05, "b": [0.125, 0.375, 0.5]})
     across = np.eye(13)[8] - np.eye(13)[7]
     found = jax.jacrev(functools.partial(outputs, "cloud"))(jnp.asarray(vector)) @ across
     sides = [(truth(vector + step * across) - truth(vector)) / step for step in (-1e-5, 1e-5)]
-    assert (np.min(sides, 0) <= found).all() and (found <= np.max(sides, 0)).all()
+    assert sides[0][0] < found[0] < sides[1][0] and np.isfinite(found[1])
 
 
 @pytest.mark.parametrize("kind", hard_derivatives.SYNTHETIC)

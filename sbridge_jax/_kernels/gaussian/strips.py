@@ -58,8 +58,9 @@ class _Strip(NamedTuple):
         """Each row's weighted terms with 1 as the largest, their total, and the log of the true sum."""
         logits = self.log_kernel + (self.columns.potential + log_mass(self.columns.mass))[None]
         top = logits.max(axis=1)
-        terms = jnp.exp(logits - top[:, None])
-        total = dot(terms, jnp.ones_like(self.columns.mass))
+        # The logits of far padding are so large that two fusions may round them far apart.
+        terms = jnp.exp(jnp.minimum(logits - top[:, None], 1))
+        total = jnp.maximum(dot(terms, jnp.ones_like(self.columns.mass)), jnp.finfo(top.dtype).eps)
         return terms, total, top + jnp.log(total)
 
 
