@@ -94,9 +94,9 @@ def _plan(log_kernel, a, b):
         f = -logsumexp(scaled + g, b=b, axis=1)
         return f, np.outer(a, b) * np.exp(scaled + f[:, None] + g), a @ f + b @ g
 
-    for scale in 2.0 ** np.arange(14, -1, -1):
+    for scale in 2.0 ** np.arange(18, -1, -1):
         g *= 2
-        for _ in range(300):
+        for step in range(30_000):
             f, plan, value = evaluate(g, log_kernel / scale)
             if np.abs(residual := b - plan.sum(0)).sum() < (1e-13 if scale == 1 else 1e-7):
                 break
@@ -105,9 +105,11 @@ def _plan(log_kernel, a, b):
             while evaluate(g + move, log_kernel / scale)[2] < value - 1e-14 * (1 + np.abs(g).max()):
                 move /= 2
             g += move
-            if np.abs(move).max() < 1e-10:
+            if np.abs(residual).sum() < 1e-10 and (np.abs(move).max() < 1e-8 or step > 100):
                 break
-    return *evaluate(g, log_kernel)[:2], g
+    f, plan, _ = evaluate(g, log_kernel)
+    assert np.abs(b - plan.sum(0)).sum() < 1e-9, "the reference answer has not converged"
+    return f, plan, g
 
 
 def _laplacian(plan, a):
@@ -169,7 +171,7 @@ def errors(problem, mode, dtype):
     import jax
 
     *wanted, link = exact(problem)
-    kinked = link < 100 * np.finfo(dtype).eps
+    kinked = link < {"float32": 1e-5, "float64": 1e-11}[dtype]
     occupied = Problem(problem.a > 0, problem.b > 0, problem.a > 0, problem.b > 0, ())
     typical = Problem(
         SIZE**-0.5, SIZE**-0.5, *(SIZE**0.5 / each.sum() for each in problem[2:4]), 1 / problem.epsilon

@@ -89,7 +89,9 @@ class Bridge(eqx.Module):
         In an open population it holds masses instead, as `push` and `pull` do.
         A plan of more than `max_entries` entries is refused. `push` and `pull` never need it.
         """
-        return self._counted(readouts.plan(self._interval_within(i, max_entries)), i)
+        interval = self._interval_within(i, max_entries)
+        # The check goes on a factor, since on the matrix it would cost a copy.
+        return readouts.plan(interval, self._counted(jnp.ones_like(self.error), i))
 
     def log_plan(self, i: int = 0, *, max_entries: int = MAX_PLAN) -> Float[Array, "n m"]:
         """The logarithm of `plan(i)`, also where that underflows. Impossible moves give -inf."""

@@ -30,9 +30,9 @@ class Timeline(NamedTuple):
 
 
 @jax.jit
-def plan(interval: Interval) -> Float[Array, "n m"]:
+def plan(interval: Interval, total: Scalar) -> Float[Array, "n m"]:
     log_kernel, ends = interval.log_matrix()
-    return plan_matrix(log_kernel, *ends)
+    return plan_matrix(log_kernel, *ends, total)
 
 
 @jax.jit

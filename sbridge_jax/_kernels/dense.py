@@ -190,10 +190,12 @@ def _in_runs(vector: Vector, matrix: LogMatrix) -> Vector:
     return einsum("cr,crm->cm", vector, matrix).sum(axis=0)
 
 
-def plan_matrix(log_kernel: LogMatrix, f: Vector, g: Vector, a: Vector, b: Vector) -> LogMatrix:
-    """The plan a_i b_j exp(f_i + g_j) K_ij."""
+def plan_matrix(
+    log_kernel: LogMatrix, f: Vector, g: Vector, a: Vector, b: Vector, total: Scalar | int = 1
+) -> LogMatrix:
+    """The plan a_i b_j exp(f_i + g_j) K_ij, times `total`."""
     matrix, left, right = _balanced(log_kernel, f, g, a, b)
-    return matrix * (a / left)[:, None] * (b / right)[None]
+    return matrix * (total * a / left)[:, None] * (b / right)[None]
 
 
 def _balanced(

@@ -80,7 +80,10 @@ class Task(NamedTuple):
         for law, ends, _ in lax.stop_gradient(solved.intervals):
             verdict = verdict.then(law.doubts(ends))
         return Outcome(
-            solved, solution, lax.stop_gradient(Start(potentials[: self.snapshots], temperature)), verdict
+            solved,
+            solution,
+            lax.stop_gradient(Start(solution.potentials[: self.snapshots], temperature)),
+            verdict,
         )
 
 

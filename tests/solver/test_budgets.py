@@ -1,6 +1,6 @@
 """What each kind of problem may spend: its sweeps, and the size of its traced program.
 
-The bounds leave about 30% over the sweeps that a solve takes, and 10% over its equations.
+The bounds leave up to 30% over the sweeps that a solve takes, and 10% over its equations.
 """
 
 from typing import Any, NamedTuple
@@ -53,17 +53,17 @@ class Budget(NamedTuple):
 
 
 BUDGETS = {
-    "line": Budget(lines, sb.Brownian(0.1), 20, 1800),
-    "cloud": Budget(lambda: clouds(300), sb.Brownian(0.01), 78, 1700),
-    "large cloud": Budget(lambda: clouds(1600), sb.Brownian(0.01), 76, 3200),
-    "features": Budget(lambda: list(map(sb.Cloud, WIDE)), sb.Brownian(0.25), 39, 1800),
-    "raster": Budget(rasters, sb.Brownian(16.0), 24, 10600),
-    "matrix": Budget(lambda: [bump(-1, 1), bump(1, 2)], sb.Gibbs(abs(LINE - LINE[:, None]), 0.1), 25, 1500),
-    "soft pair": Budget(lambda: soft(clouds(300)), sb.Brownian(0.01), 58, 3200),
-    "soft chain": Budget(lambda: soft(clouds(100, 3)), sb.Brownian(0.1), 36, 4300),
-    "births": Budget(lambda: clouds(300), sb.BirthDeath(sb.Brownian(0.01), 0.1, 0.1), 24, 2500),
-    "three-point": Budget(lambda: clouds(20, 3), sb.ThreePoint(10.0), 21, 2500),
-    "inertial": Budget(lambda: [*lines(), lines()[0]], sb.Inertial(100.0, resolution=(32, 48)), 8, 6700),
+    "line": Budget(lines, sb.Brownian(0.1), 20, 2200),
+    "cloud": Budget(lambda: clouds(300), sb.Brownian(0.01), 78, 2200),
+    "large cloud": Budget(lambda: clouds(1600), sb.Brownian(0.01), 76, 4300),
+    "features": Budget(lambda: list(map(sb.Cloud, WIDE)), sb.Brownian(0.25), 39, 2200),
+    "raster": Budget(rasters, sb.Brownian(16.0), 24, 4200),
+    "matrix": Budget(lambda: [bump(-1, 1), bump(1, 2)], sb.Gibbs(abs(LINE - LINE[:, None]), 0.1), 25, 2000),
+    "soft pair": Budget(lambda: soft(clouds(300)), sb.Brownian(0.01), 58, 2900),
+    "soft chain": Budget(lambda: soft(clouds(100, 3)), sb.Brownian(0.1), 36, 4100),
+    "births": Budget(lambda: clouds(300), sb.BirthDeath(sb.Brownian(0.01), 0.1, 0.1), 21, 2700),
+    "three-point": Budget(lambda: clouds(20, 3), sb.ThreePoint(10.0), 20, 3100),
+    "inertial": Budget(lambda: [*lines(), lines()[0]], sb.Inertial(100.0, resolution=(32, 48)), 8, 5900),
 }
 
 
@@ -119,7 +119,7 @@ def divergence(snapshots, reference):
 
 @pytest.mark.parametrize(
     ("loss", "kind", "most"),
-    [(plan_loss, "cloud", 4500), (plan_loss, "raster", 96000), (divergence, "cloud", 5200)],
+    [(plan_loss, "cloud", 5900), (plan_loss, "raster", 38000), (divergence, "cloud", 7500)],
 )
 def test_a_gradient(loss, kind, most):
     budget = BUDGETS[kind]

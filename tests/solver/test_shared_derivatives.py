@@ -12,7 +12,9 @@ REFERENCES = {"Brownian": sb.Brownian, "Gibbs": lambda e: sb.Gibbs((LINE[:, None
 
 @pytest.mark.parametrize("reference", REFERENCES.values(), ids=REFERENCES)
 def test_the_batch_agrees_with_its_members_and_holds_no_plans(monkeypatch, reference):
-    monkeypatch.setattr("sbridge_jax._solver.driver._RETRY_TERMS", 1)  # the solve retries one member at a time
+    monkeypatch.setattr(
+        "sbridge_jax._solver.driver._RETRY_TERMS", 1
+    )  # the solve retries one member at a time
 
     def loss(a, b, epsilon):
         bridge = sb.solve([sb.Grid(a, LINE), sb.Grid(b, LINE)], reference(epsilon))

@@ -120,9 +120,7 @@ def pose_soft(connect: Callable[[Segment], tuple[Transition, list[Fault]]], segm
             )
         )
         if isinstance(system, Pair):
-            f, g = (
-                part - target.log_tilt / system.power for part, target in zip(steady, targets, strict=True)
-            )
+            f, g = (target.untilted(part, system.power) for part, target in zip(steady, targets, strict=True))
             intervals = (intervals[0]._replace(steady=Steady.of(system, f, g)),)
         return Solved(intervals, cost, unbalanced, hidden=None)
 

@@ -13,6 +13,7 @@ from ..._numerics.arrays import Count, Flag, Scalar, Vector, choose, split_like
 from ..._numerics.reductions import sums
 
 DIAGONAL_ROUNDING = 100  # in units of machine epsilon
+_UNDAMPED = 0.1  # of the target: the residual that damping leaves is itself about the target
 _STILL_SOLVED = 100  # times the target, for a solve that runs out of steps
 
 
@@ -28,6 +29,7 @@ class _State(NamedTuple):
     product: Scalar  # of the residual and its preconditioned self
     square: Scalar
     unfinished: Flag
+    undamp: Flag  # see `ConjugateGradient`; it is still to be done
     steps: Count
 
 
@@ -47,6 +49,7 @@ class ConjugateGradient(NamedTuple):
     target: Scalar  # for the residual's weighted norm
     entry_target: Scalar | float  # for each of its entries, since that norm hardly sees light points
     shift: float  # keeps rounding from being divided by zero when the plan falls apart into blocks
+    undamp: Flag  # once finished, go on to solve for the residual that the shift leaves
     max_steps: Count
 
     def solve(
@@ -89,31 +92,38 @@ class ConjugateGradient(NamedTuple):
             product, square, rough, *totals = sums(
                 weights * residual * scaled, weights * residual**2, rough, *masses(scaled)
             )
+            target = jnp.where(self.undamp & ~state.undamp, _UNDAMPED * self.target, self.target)
             return _State(
                 solution=state.solution,
                 residual=residual,
                 direction=deflated(scaled, totals) + product / state.product * state.direction,
                 product=product,
                 square=square,
-                unfinished=(square > self.target**2) | ((rough > 0) & (product > 0)),
+                unfinished=(square > target**2) | ((rough > 0) & (product > 0)),
+                undamp=state.undamp,
                 steps=state.steps + 1,
             )
 
         def going(state: _State) -> Flag:
-            return state.unfinished & (state.steps < self.max_steps)
+            return (state.unfinished | state.undamp) & (state.steps < self.max_steps)
 
         def step(state: _State) -> _State:
             direction = state.direction
             image = jnp.where(occupied, operator(direction), 0)
             curvature, square = sums(weights * direction * image, weights * direction**2)
             length = state.product / (jnp.maximum(curvature, 0) + self.shift * square)
-            # The first step goes all the way to the guess, and is not a direction to be conjugate to.
+            # The first step goes to the guess, and the one that undamps stands still. Both start afresh.
             first = state.steps < 0
-            length = jnp.where(first, 1, length)
+            undamping = ~state.unfinished
+            length = jnp.where(first, 1, jnp.where(undamping, 0, length))
             residual = state.residual - length * (image + self.shift * direction)
-            moved = state._replace(solution=state.solution + length * direction)
-            after = conjugate(moved._replace(product=jnp.where(first, jnp.inf, state.product)), residual)
-            return choose(going(state), after, state)
+            residual += jnp.where(undamping, self.shift * state.solution, 0)
+            moved = state._replace(
+                solution=state.solution + length * direction,
+                product=jnp.where(first | undamping, jnp.inf, state.product),
+                undamp=state.undamp & ~undamping,
+            )
+            return choose(going(state), conjugate(moved, residual), state)
 
         one = jnp.ones_like(rhs[0])
         start = _State(
@@ -123,6 +133,7 @@ class ConjugateGradient(NamedTuple):
             product=one,
             square=one,
             unfinished=jnp.array(True),
+            undamp=self.undamp,
             steps=jnp.int32(-1),
         )
         state = control.counted_loop(

@@ -35,7 +35,7 @@ def newton_refine(system: System, potentials: Potentials, solver: ConjugateGradi
     # After a move this short, what is left is half its square: 0.2% in float32, and 2e-8 in float64.
     close = 7 * eps**0.29
     # With this shift, rounding alone hardly causes a move that is not close.
-    solver = solver._replace(entry_target=close * _ENTRY_SHARE, shift=eps / close)
+    solver = solver._replace(entry_target=close * _ENTRY_SHARE, shift=eps / close, undamp=jnp.array(False))
 
     def advance(state: _State) -> _State:
         linearised = system.linearise(state.potentials)

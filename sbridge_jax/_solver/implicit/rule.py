@@ -29,6 +29,8 @@ _LEAST_BUDGET = 2000
 _BUDGET_PER_SWEEP = 30
 
 _FINEST = 0.01  # of `tol`: a linear solve that stops at this residual resolves a link of `tol` to 1%
+_SHARP = 50  # a spread at which an error of `tol` in the plan can be some percent of a gradient
+_NEAR_SHIFT = 5  # the residual that damping leaves shows beside a target of up to this many times it
 _DAMPING = 8  # in machine epsilons. A link weaker than this is within rounding of a kink, and is left out
 
 
@@ -45,12 +47,19 @@ class FixedPoint(eqx.Module):
 
     def solver(self, system: System) -> ConjugateGradient:
         eps = float(jnp.finfo(self.tol.dtype).eps)
-        # A residual reaches the gradient through the slope of the log kernel, and so grows with its size.
-        spread = jnp.sqrt(jnp.abs(lax.stop_gradient(system.summary.variance)))
-        share = _FINEST if self.thorough else jnp.clip(1 / spread, _FINEST, 1)
+        # At either precision's default `tol`, the finest share reaches rounding.
+        finest = jnp.minimum(_FINEST, self.tol / _FINEST)
+        share = finest if self.thorough else jnp.clip(1 / _spread(system), _FINEST, 1)
         target = jnp.maximum(share * self.tol, least_target(eps))
         budget = jnp.where(self.failed, 0, _LEAST_BUDGET + _BUDGET_PER_SWEEP * self.steps)
-        return ConjugateGradient(target, jnp.sqrt(target), shift=_DAMPING * eps, max_steps=budget)
+        shift = _DAMPING * eps
+        undamp = target < _NEAR_SHIFT * shift
+        return ConjugateGradient(target, jnp.sqrt(target), shift, undamp, max_steps=budget)
+
+
+def _spread(system: System) -> Scalar:
+    """The size of the log kernel. An error reaches the gradient through its slope, and grows with it."""
+    return jnp.sqrt(jnp.abs(lax.stop_gradient(system.summary.variance)))
 
 
 def _masses(system: System) -> list[Any]:
@@ -58,20 +67,21 @@ def _masses(system: System) -> list[Any]:
     return [marginal.mass for marginal in system.marginals if marginal.mass is not None]
 
 
-def _refined(system: System, fixed_point: FixedPoint) -> FixedPoint:
-    fixed_point = dataclasses.replace(fixed_point, thorough=True)
+def _refined(system: System, fixed_point: FixedPoint, thorough: bool) -> FixedPoint:
+    """After Newton steps, if the derivative is `thorough` or the kernel is sharp."""
+    fixed_point = dataclasses.replace(fixed_point, thorough=thorough)
     solver = fixed_point.solver(system)
-    solver = solver._replace(max_steps=jnp.where(fixed_point.settled, 0, solver.max_steps))
+    wanted = ~fixed_point.settled & (thorough | (_spread(system) > _SHARP))
+    solver = solver._replace(max_steps=jnp.where(wanted, solver.max_steps, 0))
     potentials = keep(newton_refine(lax.stop_gradient(system), fixed_point.potentials, solver))
     return dataclasses.replace(fixed_point, potentials=potentials)
 
 
 def _refine_first(primals: tuple, tangents: tuple) -> tuple[Potentials, Potentials]:
-    """A change of mass must cross the weakest link, and one of temperature moves all the mass on it."""
     system, fixed_point = primals
-    if fixed_point.thorough or _masses(tangents[0]) or tangents[0].power is not None:
-        fixed_point = _refined(system, fixed_point)
-    return _differentiate((system, fixed_point), tangents)
+    # A change of mass must cross the weakest link, and one of temperature moves all the mass on it.
+    thorough = fixed_point.thorough or bool(_masses(tangents[0])) or tangents[0].power is not None
+    return _differentiate((system, _refined(system, fixed_point, thorough)), tangents)
 
 
 @differentiated_by(_refine_first)
@@ -155,7 +165,7 @@ def _envelope(primals: tuple, tangents: tuple) -> tuple[Scalar, Scalar]:
     tangent = tangents[0]
     if _masses(tangent):
         # The derivative in the masses is the potentials themselves.
-        potentials = _given_potentials(system, _refined(system, fixed_point))
+        potentials = _given_potentials(system, _refined(system, fixed_point, thorough=True))
     else:
         potentials = implicit_potentials(system, fixed_point)
 

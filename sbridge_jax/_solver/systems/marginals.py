@@ -31,6 +31,10 @@ class Target(NamedTuple):
     leaked: Vector | float = 0.0
     reached: Any = True  # the sites that have an allowed move
 
+    def untilted(self, potential: Vector, power: Scalar) -> Vector:
+        """The potential that goes with this mass in place of the snapshot's. Both are over `power`."""
+        return potential if isinstance(self.log_tilt, float) else potential - self.log_tilt / power
+
     def ratio(self, moved: Vector) -> Vector:
         """What must be 1, given the marginal over `mass`."""
         return jnp.maximum(jnp.where(self.reached, moved, 0) + self.leaked, LEAST_RATIO)

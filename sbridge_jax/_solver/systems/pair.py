@@ -43,8 +43,8 @@ class Pair(System):
                 f - rows.log_tilt, g - columns.log_tilt, *masses
             )
         else:
-            f = potentials[0] - rows.log_tilt / self.power
-            g = potentials[1] - columns.log_tilt / self.power
+            f = rows.untilted(potentials[0], self.power)
+            g = columns.untilted(potentials[1], self.power)
             operator = self.frozen.plan_operator(f, g, *masses, in_runs=False)
         ratios = rows.ratio(operator.ratios[0]), columns.ratio(operator.ratios[1])
         return _Plan(operator, ratios, masses)
