@@ -37,7 +37,9 @@ PROBLEMS = {
 def test_weights_make_the_gradient_unbiased(kind):
     def statistic(parameters):
         bridge = sb.solve(*PROBLEMS[kind](*parameters))
-        paths, weights = bridge.sample(KEY, 40_000, [0.0, 0.3], weighted=True)
+        paths, weights = bridge.sample(
+            KEY, 40_000 if kind == "potential" else 100_000, [0.0, 0.3], weighted=True
+        )
         values = (paths[:, 1, 0] - paths[:, 0, 0]) ** 2 + paths[:, 1, 0]
         # Taking off the mean changes no expectation, and removes most of the noise.
         mean = jax.lax.stop_gradient(values.mean())
