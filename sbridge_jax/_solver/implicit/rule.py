@@ -15,7 +15,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from ..._inputs.failures import blank_if
-from ..._jax import control
+from ..._jax import control, hardware
+from ..._jax.batching import batch_max
 from ..._jax.rules import differentiated_by, keep
 from ..._numerics.arrays import Count, Flag, Scalar, split_like
 from ..._numerics.logs import unit_mass
@@ -178,7 +179,13 @@ def _envelope(primals: tuple, tangents: tuple) -> tuple[Scalar, Scalar]:
         system, fixed = lax.optimization_barrier((system, potentials))
         return system.value(fixed) - system.total(fixed)
 
-    return optimal_value(*primals), eqx.filter_jvp(dual, (system,), (tangent,))[1]
+    def dual_later(system: System) -> Scalar:
+        if hardware.sizes().waits_for_host:
+            return dual(system)
+        # On a CPU only a branch makes XLA reuse the loop's memory.
+        return control.cond(batch_max(fixed_point.steps >= 0), dual, lambda system: 0 * system.power, system)
+
+    return optimal_value(*primals), eqx.filter_jvp(dual_later, (system,), (tangent,))[1]
 
 
 @differentiated_by(_envelope)
