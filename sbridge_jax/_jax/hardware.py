@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax.core import Tracer
 from jax.sharding import AbstractMesh, AxisType, NamedSharding
 from jaxtyping import Array
@@ -38,6 +39,15 @@ def sizes() -> Sizes:
 def inner_iterations(terms: float | int) -> int:
     """How many steps of this many terms a loop should take between two tests of its condition."""
     return _INNER_ITERATIONS if sizes().waits_for_host and terms <= _BRIEF_TERMS else 1
+
+
+def stored(*arrays: Array) -> tuple[Array, ...]:
+    """Finite arrays of one shape, written to memory by one kernel.
+
+    XLA's CPU compiler would otherwise compute them again for each entry of a matrix that they are broadcast
+    to. It does not do so with a remainder, and this one changes nothing.
+    """
+    return arrays if sizes().waits_for_host else tuple(jnp.fmod(jnp.stack(arrays), jnp.inf))
 
 
 def _platform() -> str:

@@ -16,6 +16,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from .._numerics.arrays import Count, Flag, Scalar, Vector
 from .._numerics.logs import headroom
 from .._numerics.sampling import Draw
+from .exact import Entries
 from .sweeper import PlanOperator, Sweeper
 
 
@@ -67,6 +68,10 @@ class Kernel(LogOperator):
 
     @abc.abstractmethod
     def transpose(self) -> "Kernel": ...
+
+    @abc.abstractmethod
+    def entries(self) -> Entries:
+        """The log matrix, in a form from which huge potentials cancel exactly. Not differentiable."""
 
     @abc.abstractmethod
     def tempered(self, scale: Scalar) -> "Kernel":

@@ -16,12 +16,14 @@ from .._numerics.logs import LOG_ZERO, headroom, log_mass, scaled_mass, unit_mas
 from .._numerics.sampling import Draw, inverse_cdf
 from .._numerics.tiles import map_tiles
 from .base import Kernel, Summary, Variants
+from .exact import Entries, LogMatrix
 from .sweeper import Absorbed, CoarseProblem, PlanOperator, Rows, Sums, Sweeper
-
-LogMatrix = Float[Array, "n m"]
 
 _RUN = 128  # equal terms that can be added in sequence for about five rounding errors
 _SPAN = 0.85  # of the headroom. The rest is for the sum of many terms, and for uneven masses
+_MOST_LOG = 10  # of an absorbed entry: more than the rounding of the largest potential that can be absorbed
+_MASK = 1 / 8  # a log entry that is rounded by this much is not meant to be used
+_CERTAIN_MASK = 1e10  # nor, at any precision, one of this size
 
 
 class Dense(Kernel):
@@ -35,6 +37,9 @@ class Dense(Kernel):
 
     def log_matrix(self) -> LogMatrix:
         return self.log_kernel
+
+    def entries(self) -> Entries:
+        return Entries.of(self.log_kernel)
 
     def log_apply(self, potential: Float[Array, " m"], mass: Float[Array, " m"]) -> Float[Array, " n"]:
         unit = unit_mass(mass)
@@ -52,13 +57,15 @@ class Dense(Kernel):
 
     def summary(self, a: Float[Array, " n"], b: Float[Array, " m"]) -> Summary:
         allowed = self.log_kernel > LOG_ZERO
-        values = jnp.where(allowed, self.log_kernel, 0)
+        finite = jnp.where(allowed, self.log_kernel, 0)
+        # A huge cost is a mask. It says nothing of how hard the rest of the problem is.
+        values = jnp.where(finite > -min(_MASK / jnp.finfo(a.dtype).eps, _CERTAIN_MASK), finite, 0)
         rows, columns = dot(values, b), dot(a, values)
         mean = dot(a, rows)
         variance = dot(a, dot(values**2, b)) - dot(a, rows**2) - dot(b, columns**2) + mean**2
         ever_a, ever_b = pooled(*lax.stop_gradient(((a, b), values)))
         occupied = (ever_a[:, None] > 0) & (ever_b[None] > 0)
-        largest = lax.stop_gradient(jnp.where(occupied, jnp.abs(values), 0)).max()
+        largest = lax.stop_gradient(jnp.where(occupied, jnp.abs(finite), 0)).max()
         return Summary(mean, variance, largest, (occupied & ~allowed).any(), jnp.zeros_like(mean))
 
     def reaches(self, mass: Float[Array, " m"]) -> Bool[Array, " n"]:
@@ -94,15 +101,15 @@ class Absorbing(Sweeper):
     kernel: Kernel
     coarsen: Callable[[Any, Vector, Vector], CoarseProblem] | None = eqx.field(static=True)
     covers_any_range: ClassVar[bool] = True
+    absorbs: ClassVar[bool] = True
 
     @property
     def terms(self) -> float:
         return float(math.prod(self.kernel.shape))
 
-    def absorb(self, g: Vector, scale: Scalar, rows: Rows, b: Vector) -> Absorbed:
-        return _absorb(
-            self.kernel.tempered(scale), jnp.where(b > 0, g + log_mass(b), -jnp.inf), rows.mass > 0, rows, b
-        )
+    def absorb(self, g: Vector, scale: Scalar, rows: Rows, b: Vector, resolving: bool) -> Absorbed:
+        log_weight = jnp.where(b > 0, g + log_mass(b), -jnp.inf)
+        return _absorb(self.kernel.tempered(scale), log_weight, rows.mass > 0, rows, b, resolving)
 
     def plan_operator(self, f: Vector, g: Vector, a: Vector, b: Vector) -> PlanOperator:
         return matrix_operator(self.kernel.log_matrix(), f, g, a, b, in_runs=False)
@@ -116,16 +123,17 @@ class Scaling(Sweeper):
 
     kernel: Kernel
     covers_any_range: ClassVar[bool] = False
+    absorbs: ClassVar[bool] = True
 
     @property
     def terms(self) -> float:
         return float(math.prod(self.kernel.shape))
 
-    def absorb(self, g: Vector, scale: Scalar, rows: Rows, b: Vector) -> Absorbed:
+    def absorb(self, g: Vector, scale: Scalar, rows: Rows, b: Vector, resolving: bool) -> Absorbed:
         n, m = self.kernel.shape
-        absorbed = _absorb(self.kernel.tempered(scale), jnp.zeros(m, b.dtype), jnp.ones(n, bool), rows, b)
-        # Squares would halve the range, and these sweeps need all of it.
-        return absorbed._replace(squares=None)
+        everywhere = jnp.zeros(m, b.dtype), jnp.ones(n, bool)
+        absorbed = _absorb(self.kernel.tempered(scale), *everywhere, rows, b, resolving, shared=True)
+        return absorbed if resolving else absorbed._replace(squares=None)
 
     def plan_operator(self, f: Vector, g: Vector, a: Vector, b: Vector) -> PlanOperator:
         return matrix_operator(self.kernel.log_matrix(), f, g, a, b, in_runs=False)
@@ -144,23 +152,48 @@ def scalings(flipped: Float[Array, "m n"], log_weight: Vector, counted: Array) -
     return row, -_finite_or_zero((flipped + jnp.where(counted, row, -jnp.inf)[None]).max(axis=1))
 
 
-def _absorb(kernel: Kernel, log_weight: Vector, counted: Array, rows: Rows, b: Vector) -> Absorbed:
-    flipped = kernel.transpose().log_matrix()  # `squares` is several times faster along the last axis
-    row, column = scalings(flipped, log_weight, counted)
-    # Only rows that are not counted can exceed 1.
-    matrix = jnp.exp(jnp.minimum(flipped + (row[None] + column[:, None]), 1))
+def _absorb(
+    kernel: Kernel,
+    log_weight: Vector,
+    counted: Array,
+    rows: Rows,
+    b: Vector,
+    resolving: bool,
+    shared: bool = False,
+) -> Absorbed:
+    flipped = kernel.transpose().entries()  # `squares` is several times faster along the last axis
+    row, column = scalings(flipped.rounded, log_weight, counted)
+    # Only rows that are not counted can exceed 1, but for the rounding of the scalings.
+    matrix = jnp.exp(jnp.minimum(flipped.plus(column, row), _MOST_LOG))
     tiny = jnp.finfo(matrix.dtype).tiny
+    span = _SPAN * headroom(matrix.dtype)
+    own = None
+    if resolving and len(row) == len(column):
+        # In a sum with those who stay, each of the many small moves would be rounded away.
+        own = jnp.diagonal(matrix)
+        matrix = jnp.fill_diagonal(matrix, 0, inplace=False)
+
+    def with_own(sums: Vector, weights: Vector) -> Vector:
+        return jnp.maximum(sums if own is None else sums + own * weights, tiny)
 
     def sweep(g: Vector) -> Sums:
-        row_sums = jnp.maximum(dot(scaled_mass(b, g), matrix), tiny)
-        marginal = scaled_mass(rows.mass, rows.prox(jnp.log(row_sums) - row).log_share)
-        column_sums = jnp.maximum(dot(matrix, marginal / row_sums), tiny)
-        return Sums.of_only_form(jnp.log(row_sums), jnp.log(column_sums))
+        weights = scaled_mass(b, g)
+        row_sums = with_own(dot(weights, matrix), weights)
+        weights = scaled_mass(rows.mass, rows.prox(jnp.log(row_sums) - row).log_share) / row_sums
+        column_sums = with_own(dot(matrix, weights), weights)
+        if not resolving:
+            return Sums.of_only_form(jnp.log(row_sums), g + jnp.log(column_sums))
+        # As a sum of two logarithms that cancel, a share near 1 would lose a digit.
+        inside = g.clip(0, span)
+        return Sums.of_only_form(jnp.log(row_sums), jnp.log(scaled_mass(column_sums, inside)) + (g - inside))
 
     def squares(f: Vector, g: Vector) -> Vector:
-        return ((matrix * scaled_mass(jnp.sqrt(rows.mass), f)[None]) ** 2).sum(axis=1) * scaled_mass(b, 2 * g)
+        roots = scaled_mass(jnp.sqrt(rows.mass), f)
+        # As a product the squares have half the range, but a batch needs no matrix for each member.
+        sums = dot(matrix**2, roots**2) if shared else ((matrix * roots[None]) ** 2).sum(axis=1)
+        return (sums if own is None else sums + (own * roots) ** 2) * scaled_mass(b, 2 * g)
 
-    return Absorbed(row, column, _SPAN * headroom(matrix.dtype), (sweep,), squares)
+    return Absorbed(row, column, span, (sweep,), squares)
 
 
 def matrix_operator(

@@ -14,12 +14,17 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
+from .._inputs.sites import Scatter
 from .._jax import control
 from .._jax.batching import batch_max, pooled
+from .._jax.rules import differentiated_by
 from .._numerics.arrays import Scalar, Vector, dot
 from .._numerics.logs import headroom, log_mass, scaled_mass
 from .base import Kernel, capped_ratio
-from .dense import Dense, LogMatrix, matrix_operator, raised, scalings
+from .dense import Dense, matrix_operator, raised, scalings
+from .exact import LogMatrix
+from .gaussian.base import Gaussian
+from .gaussian.pointwise import Pointwise
 from .sweeper import PlanOperator
 
 _ROWS_AT_ONCE = 8  # for each member of a batch that has left the range of the matrix that it shares
@@ -27,36 +32,39 @@ _LEAST_SUM = 1.8  # headrooms below 1. A smaller sum may have lost terms to unde
 
 
 class Frozen(eqx.Module):
+    """Its methods take f and g as what the potentials add to the `anchors`."""
+
     kernel: Kernel
     power: Scalar
+    anchors: tuple[Vector, Vector]  # constants, which hold all but a little of the potentials
     shared: bool = eqx.field(static=True, default=False)  # by a batch. It changes only speed and memory
 
-    def _exponent(self, log_kernel: LogMatrix, f: Vector, g: Vector) -> LogMatrix:
-        total = log_kernel + (f[:, None] + g[None])
-        return raised(total, self.power) if isinstance(self.kernel, Dense) else self.power * total
+    def _raised(self, exponent: LogMatrix) -> LogMatrix:
+        return raised(exponent, self.power) if isinstance(self.kernel, Dense) else self.power * exponent
 
     def log_matrix(self, f: Vector, g: Vector) -> Float[Array, "n m"]:
         """Of the plan over the masses."""
-        return self._exponent(self.kernel.log_matrix(), f, g)
+        return self._raised(_shifted(self.kernel, *self.anchors) + (f[:, None] + g[None]))
 
     def plan_operator(self, f: Vector, g: Vector, a: Vector, b: Vector, in_runs: bool = True) -> PlanOperator:
         """As `LogOperator.plan_operator`. Sums `in_runs` are slower, and keep more digits."""
         if not self.shared:
             return matrix_operator(self.log_matrix(f, g), jnp.zeros_like(f), jnp.zeros_like(g), a, b, in_runs)
-        log_kernel = self.kernel.log_matrix()
-        fixed = lax.stop_gradient(log_kernel)
+        fixed = lax.stop_gradient(self.kernel.log_matrix())
         # One matrix, scaled to suit the batch's mean plan.
-        mean_g, mean_b = pooled(lax.stop_gradient((g, b)), fixed)
+        mean_g, mean_b = pooled(lax.stop_gradient((self.anchors[1] + g, b)), fixed)
         row, column = scalings(fixed.T, mean_g + log_mass(mean_b), jnp.ones_like(f, bool))
-        matrix = jnp.exp(self._exponent(log_kernel, row, column))
-        rows, row_ratios = self._one_way(_Side(f, row, a), _Side(g, column, b), log_kernel, matrix)
-        columns, column_ratios = self._one_way(_Side(g, column, b), _Side(f, row, a), log_kernel.T, matrix.T)
+        matrix = jnp.exp(self._raised(_shifted(self.kernel, row, column)))
+        start = _Side(self.anchors[0], f, row, a)
+        end = _Side(self.anchors[1], g, column, b)
+        rows, row_ratios = self._one_way(start, end, self.kernel, matrix)
+        columns, column_ratios = self._one_way(end, start, self.kernel.transpose(), matrix.T)
         return PlanOperator.of(rows, columns, (row_ratios, column_ratios))
 
     def _one_way(
-        self, here: "_Side", there: "_Side", log_kernel: LogMatrix, matrix: LogMatrix
+        self, here: "_Side", there: "_Side", kernel: Kernel, matrix: LogMatrix
     ) -> tuple[Callable[[Vector], Vector], Vector]:
-        exponent = self.power * (there.potential - there.absorbed)
+        exponent = self.power * there.unabsorbed()
         top = lax.stop_gradient(exponent + log_mass(there.mass)).max()
         weights = scaled_mass(there.mass, exponent - top)
         sums = dot(matrix, weights)
@@ -66,17 +74,14 @@ class Frozen(eqx.Module):
             lax.stop_gradient((sums < jnp.exp(-limit)).any() | (exponent - top > limit).any())
         )
         sums = jnp.where(outside, 1, sums)
-        ratios = capped_ratio(self.power * (here.potential - here.absorbed) + top + jnp.log(sums), here.mass)
+        ratios = capped_ratio(self.power * here.unabsorbed() + top + jnp.log(sums), here.mass)
 
         def by_rows(values: Vector) -> Vector:
-            @jax.checkpoint
-            def one(row: tuple[Vector, Scalar, Scalar]) -> Scalar:
-                logs, potential, mass = (part[None] for part in row)
-                exponent = self._exponent(logs, potential, there.potential)
-                zeros = jnp.zeros_like(potential), jnp.zeros_like(there.mass)
-                return matrix_operator(exponent, *zeros, mass, there.mass, False).rows(values)[0]
+            def one(kernel: Kernel, anchor: Vector, potential: Vector, mass: Vector) -> Vector:
+                lone = Frozen(kernel, self.power, (anchor, there.anchor))
+                return lone.plan_operator(potential, there.potential, mass, there.mass, False).rows(values)
 
-            return lax.map(one, (log_kernel, here.potential, here.mass), batch_size=_ROWS_AT_ONCE)
+            return _row_by_row(one, kernel, here.anchor, here.potential, here.mass)
 
         def apply(values: Vector) -> Vector:
             return control.cond(
@@ -87,19 +92,43 @@ class Frozen(eqx.Module):
 
 
 class _Side(NamedTuple):
+    anchor: Vector
     potential: Vector
     absorbed: Vector  # into the shared matrix
     mass: Vector
+
+    def unabsorbed(self) -> Vector:
+        return (self.anchor - self.absorbed) + self.potential
+
+
+def _differentiate_shifted(primals: tuple, tangents: tuple) -> tuple[LogMatrix, LogMatrix]:
+    return _shifted(*primals), eqx.filter_jvp(type(primals[0]).log_matrix, primals[:1], tangents[:1])[1]
+
+
+@differentiated_by(_differentiate_shifted)
+def _shifted(kernel: Kernel, row: Vector, column: Vector) -> LogMatrix:
+    """The log matrix plus two constant vectors."""
+    return kernel.entries().plus(row, column)
+
+
+def _row_by_row(function: Callable[..., Vector], kernel: Kernel, *vectors: Vector) -> Vector:
+    """`function(kernel, *vectors)`, a few rows at a time."""
+
+    @jax.checkpoint
+    def one(parts: tuple) -> Scalar:
+        row, *entries = (part[None] for part in parts)
+        lone = Pointwise(Scatter(row), kernel.y) if isinstance(kernel, Gaussian) else Dense(row)
+        return function(lone, *entries)[0]
+
+    rows = kernel.x.points() if isinstance(kernel, Gaussian) else kernel.log_matrix()
+    return lax.map(one, (rows, *vectors), batch_size=_ROWS_AT_ONCE)
 
 
 def shared_log_apply(kernel: Kernel, potential: Vector, mass: Vector) -> Vector:
     """`kernel.log_apply` for a batch that shares the kernel, with no matrix for each member."""
 
     def by_rows() -> Vector:
-        def one(row: Vector) -> Scalar:
-            return Dense(row[None]).log_apply(potential, mass)[0]
-
-        return lax.map(one, log_kernel, batch_size=_ROWS_AT_ONCE)
+        return _row_by_row(lambda row: row.log_apply(potential, mass), kernel)
 
     log_kernel = kernel.log_matrix()
     mean_potential, mean_mass = pooled((potential, mass), log_kernel)

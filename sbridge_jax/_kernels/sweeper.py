@@ -39,8 +39,8 @@ class Rows(eqx.Module):
 class Sums(NamedTuple):
     """What a sweep finds, under the absorbed kernel."""
 
-    rows: Vector
-    columns: Vector
+    rows: Vector  # the log sums
+    columns: Vector  # likewise, plus g: the log of the marginal over the mass
     exact: Flag  # if not, the sums mean nothing. It is the same across a batch
     next_form: Count  # the form that the next sweep should take; also the same across a batch
 
@@ -59,7 +59,8 @@ class Absorbed(NamedTuple):
     column: Vector
     span: float
     forms: tuple[Callable[[Vector], Sums], ...]  # ways to sweep from g, the cheapest first
-    squares: Callable[[Vector, Vector], Vector] | None  # Σ_i a_i b_j (exp(f_i + g_j) K_ij)², if it is cheap
+    squares: Callable[[Vector, Vector], Vector] | None  # Σ_i a_i b_j (exp(f_i + g_j) K_ij)², or less
+    exchange: Scalar | float = 1.0  # with no `squares`, about the least share of a site's mass that moves
 
     @staticmethod
     def nothing(a: Vector, b: Vector, forms: Sequence[Callable], squares: Callable | None) -> "Absorbed":
@@ -96,6 +97,7 @@ class Sweeper(eqx.Module):
 
     # Whether a sweep straight after absorbing is in range, however large the potential.
     covers_any_range: eqx.AbstractClassVar[bool]
+    absorbs: eqx.AbstractClassVar[bool]  # anything at all
 
     @property
     @abc.abstractmethod
@@ -103,8 +105,11 @@ class Sweeper(eqx.Module):
         """About how many terms a sweep adds up."""
 
     @abc.abstractmethod
-    def absorb(self, g: Vector, scale: Scalar, rows: Rows, b: Vector) -> Absorbed:
-        """Prepare for sweeps at `scale` times the kernel's epsilon, whose potential stays near `g`."""
+    def absorb(self, g: Vector, scale: Scalar, rows: Rows, b: Vector, resolving: bool) -> Absorbed:
+        """Prepare for sweeps at `scale` times the kernel's epsilon, whose potential stays near `g`.
+
+        Sweeps that are `resolving` must also see the few who move where nearly everyone stays.
+        """
 
     @abc.abstractmethod
     def plan_operator(self, f: Vector, g: Vector, a: Vector, b: Vector) -> PlanOperator:

@@ -22,6 +22,7 @@ from .._numerics.logs import LOG_ZERO, log_mass
 from .._numerics.sampling import Draw, inverse_cdf
 from .._numerics.tiles import map_tiles
 from .base import Kernel, Summary, Variants, plan_by_log_apply
+from .exact import Entries
 from .gaussian.choice import gaussian
 from .logsum import with_mass
 from .sweeper import Absorbed, PlanOperator, Rows, Sums, Sweeper
@@ -159,6 +160,9 @@ class Walk(Kernel):
         matrix = map_tiles(jax.vmap(column), jnp.arange(self.shape[0]), width)
         return jnp.where(matrix > LOG_ZERO / 2, matrix, -jnp.inf)
 
+    def entries(self) -> Entries:
+        return Entries.of(self.log_matrix())
+
     def log_apply(self, potential: Float[Array, " m"], mass: Float[Array, " m"]) -> Float[Array, " n"]:
         total = with_mass(Partial(Walk.log_sum, self), potential, mass)
         return jnp.where(total > LOG_ZERO / 2, total, 0)
@@ -246,20 +250,24 @@ class Walking(Sweeper):
 
     kernel: Walk
     covers_any_range: ClassVar[bool] = True
+    absorbs: ClassVar[bool] = False
 
     @property
     def terms(self) -> float:
         # Each of a walk's many moves is launched by itself, so a wait is small beside even a short one.
         return math.inf
 
-    def absorb(self, g: Vector, scale: Scalar, rows: Rows, b: Vector) -> Absorbed:
+    def absorb(self, g: Vector, scale: Scalar, rows: Rows, b: Vector, resolving: bool) -> Absorbed:
         kernel = self.kernel.tempered(scale)
 
         def sweep(g: Vector) -> Sums:
             row_sums = kernel.log_apply(g, b)
-            return Sums.of_only_form(row_sums, kernel.log_apply(rows.prox(row_sums).potential, rows.mass))
+            return Sums.of_only_form(row_sums, g + kernel.log_apply(rows.prox(row_sums).potential, rows.mass))
 
-        return Absorbed.nothing(rows.mass, b, [sweep], None)
+        # A free walk ends in the next cell about this often.
+        steps, _, _, split = kernel.layout
+        exchange = jnp.exp(-(split**2) / (2 * steps * kernel.spreads.min() ** 2))
+        return Absorbed.nothing(rows.mass, b, [sweep], None)._replace(exchange=exchange)
 
     def plan_operator(self, f: Vector, g: Vector, a: Vector, b: Vector) -> PlanOperator:
         return self.kernel.plan_operator(f, g, a, b)

@@ -88,7 +88,8 @@ def divergence(
             f"init must be the state of divergence(..., return_state=True), not {type(init).__name__}."
         )
     problem = problem.sized()
-    settings = make_settings(problem.dtype, method, tol, max_steps)
+    # The value is stationary in the potentials, and a derivative refines them itself.
+    settings = dataclasses.replace(make_settings(problem.dtype, method, tol, max_steps), resolving=False)
     value, state, verdict = _divergence(problem, settings, lax.stop_gradient(init), return_state, throw)
     value = verdict.enforce(value) if throw else value
     return (value, state) if return_state else value
@@ -128,8 +129,9 @@ def _divergence(
         # At its minimum the loss may have a kink, whose middle slope the symmetric potentials give.
         assert isinstance(system, Pair)
         settled = _same(system, terms[0].system) & _close(system.kernel, system.kernel.transpose())
-        mean = sum(terms[0].solution.potentials) / 2
-        solution = choose(settled, terms[0].solution._replace(potentials=(mean, mean)), solution)
+        mean = sum(terms[0].solution.whole()) / 2
+        symmetric = terms[0].solution._replace(potentials=(mean, mean), anchors=(jnp.zeros_like(mean),) * 2)
+        solution = choose(settled, symmetric, solution)
     outcomes = [across.outcome(settings, solution, settled, throw)]
     value = outcomes[0].solved.cost
     verdict = outcomes[0].verdict
@@ -155,7 +157,7 @@ def _self_term(system: System, settings: Settings, known: _SelfTerm | None, cert
     reused = known.solution._replace(steps=jnp.zeros_like(known.solution.steps)), known.symmetric
     fresh = control.cond(
         batch_max(~same),
-        lambda: solve_symmetric(system, settings, certain, known.solution.potentials),
+        lambda: solve_symmetric(system, settings, certain, known.solution.whole()),
         lambda: reused,
     )
     return _SelfTerm(system, *choose(same, reused, fresh))

@@ -61,7 +61,9 @@ class Posed(NamedTuple):
     system: System
     temperature: Scalar  # what the log kernel is inversely proportional to
     faults: list[Fault]
-    read: Callable[[Potentials, Scalar], Solved]  # from the system's potentials and the optimal value
+    read: Callable[
+        [Any, Potentials, Scalar], Solved
+    ]  # from the anchored system, its potentials and its value
 
 
 class Reference(eqx.Module):

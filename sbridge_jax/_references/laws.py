@@ -62,14 +62,15 @@ class Steady(eqx.Module):
 
     f: Vector
     g: Vector
+    anchors: tuple[Vector, Vector]
     shared: bool = eqx.field(static=True)
 
     @staticmethod
     def of(pair: Pair, f: Vector, g: Vector) -> Any:
-        return None if pair.frozen is None else Steady(f, g, pair.frozen.shared)
+        return None if pair.frozen is None else Steady(f, g, pair.frozen.anchors, pair.frozen.shared)
 
     def parts(self, law: Any) -> tuple[Frozen, Vector, Vector]:
-        return Frozen(law.frozen, law.power, self.shared), self.f, self.g
+        return Frozen(law.frozen, law.power, self.anchors, self.shared), self.f, self.g
 
 
 class PathLaw(eqx.Module):
@@ -148,7 +149,8 @@ class Transition(eqx.Module):
         return power_of(self.temperature)
 
     def pair(self, marginals: tuple[Marginal, Marginal], summary: Summary, shared: bool) -> Pair:
-        frozen = None if self.frozen is None else Frozen(self.frozen, self.power, shared)
+        anchors = jnp.zeros_like(self.offsets[0]), jnp.zeros_like(self.offsets[1])
+        frozen = None if self.frozen is None else Frozen(self.frozen, self.power, anchors, shared)
         return Pair(kernel=self.kernel, frozen=frozen, power=self.power, marginals=marginals, summary=summary)
 
     @abc.abstractmethod

@@ -12,6 +12,7 @@ from .._numerics.reductions import total
 from .._solver.options import INFEASIBLE
 from .._solver.systems.base import Potentials
 from .._solver.systems.marginals import Matched, by_series_if_flat
+from .._solver.systems.pair import Pair
 from .base import Posed, Reference, Segment, Solved
 from .laws import Ends, Interval, Steady, Transition
 from .unbalanced.soft import pose_soft
@@ -37,7 +38,7 @@ class Markov(Reference):
         a, b = (snapshot.probabilities() for snapshot in segment.snapshots)
         system = transition.pair((Matched(a), Matched(b)), kernel.summary(a, b), segment.shared)
 
-        def read(potentials: Potentials, optimum: Scalar) -> Solved:
+        def read(system: Pair, potentials: Potentials, optimum: Scalar) -> Solved:
             offset = total(a * transition.offsets[0]) + total(b * transition.offsets[1])
             cost = offset + transition.epsilon * by_series_if_flat(optimum, system.summary, system.marginals)
             f, g = system.whole(potentials)

@@ -64,6 +64,7 @@ class Task(NamedTuple):
     def outcome(self, settings: Settings, solution: Solution, settled: Flag, throw: bool) -> Outcome:
         """The loop's answer, given its derivatives and read. `settled` is `FixedPoint`'s."""
         system, temperature, _, read = self.posed
+        system = system.anchored_at(solution.anchors)
         solution = solution._replace(error=jnp.where(self.invalid.failed, jnp.inf, solution.error))
         verdict = self.invalid.then(status_faults(solution.status))
         fixed_point = FixedPoint(
@@ -76,13 +77,13 @@ class Task(NamedTuple):
             throw=throw,
         )
         potentials = implicit_potentials(system, fixed_point)
-        solved = read(potentials, optimal_value(system, fixed_point))
+        solved = read(system, potentials, optimal_value(system, fixed_point))
         for law, ends, _ in lax.stop_gradient(solved.intervals):
             verdict = verdict.then(law.doubts(ends))
         return Outcome(
             solved,
             solution,
-            lax.stop_gradient(Start(solution.potentials[: self.snapshots], temperature)),
+            lax.stop_gradient(Start(solution.whole()[: self.snapshots], temperature)),
             verdict,
         )
 

@@ -82,7 +82,7 @@ def _coarse_start(coarse: CoarseLevel, settings: Settings, highest: Scalar) -> t
     )
     schedule = Schedule(first=jnp.maximum(highest, handover), last=handover, restart=None)
     solution = iterate(coarse.iteration, rough, coarse.iteration.zero_potentials(), schedule)
-    return coarse.prolong(solution.potentials, handover), handover
+    return coarse.prolong(solution.whole(), handover), handover
 
 
 def _stage_above(scale: Scalar) -> Scalar:

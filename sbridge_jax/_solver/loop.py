@@ -40,11 +40,15 @@ _NEARLY_DONE = 4  # and not once the error is within this many times the toleran
 
 
 class Solution(NamedTuple):
-    potentials: Potentials
+    potentials: Potentials  # less the anchors
+    anchors: Potentials
     status: Count
     error: Scalar
     steps: Count
     history: Float[Array, "steps snapshots"]
+
+    def whole(self) -> Potentials:
+        return jax.tree.map(jnp.add, self.anchors, self.potentials)
 
 
 class Schedule(NamedTuple):
@@ -65,12 +69,13 @@ class _Trial(NamedTuple):
     history: Float[Array, "steps snapshots"]
 
 
-class _Anchor(NamedTuple):
+class _Outset(NamedTuple):
     """Where one member's stage starts."""
 
     unknown: Vector
     scale: Scalar
     previous: Vector  # the answer at the scale before, times that scale
+    anchors: Potentials  # of the best potentials so far
 
 
 class _Round(NamedTuple):
@@ -85,14 +90,22 @@ def iterate(iteration: Iteration, settings: Settings, start: Potentials, schedul
 
     def run_stage(state: tuple[Count, Packed, Vector]) -> tuple[Count, Packed, Vector]:
         tick, packed, diagonal = state
-        anchor, trial = packed.unpacked()
+        outset, trial = packed.unpacked()
         # Members of a batch go down together, so that a kernel which they share stays shared.
         running = trial.progress.status < 0
-        scale = batch_max(jnp.where(running, anchor.scale, 1))
-        due = running & (anchor.scale == scale)
-        unknown = iteration.centred(anchor.unknown, anchor.scale)
+        scale = batch_max(jnp.where(running, outset.scale, 1))
+        due = running & (outset.scale == scale)
+        unknown = iteration.centred(outset.unknown, outset.scale)
+        stage = iteration.absorb(unknown, scale, settings.resolving)
+        if iteration.anchored:
+            anchors = choose(due, stage.anchors, outset.anchors)
+            best = jax.tree.map(
+                lambda old, new, part: (old - new) + part, outset.anchors, anchors, trial.potentials
+            )
+            outset = outset._replace(anchors=anchors)
+            trial = trial._replace(potentials=best)
         sweeps = _Sweeps(
-            stage=iteration.absorb(unknown, scale),
+            stage=stage,
             settings=settings,
             last_stage=batch_max(scale <= schedule.last),
             may_restart=jnp.array(False) if schedule.restart is None else schedule.restart > schedule.last,
@@ -104,34 +117,36 @@ def iterate(iteration: Iteration, settings: Settings, start: Potentials, schedul
         )
         trial = trial._replace(progress=progress, correction=jnp.zeros_like(unknown))
         tick, trial, diagonal = sweeps.run(tick, trial, jnp.where(progress.stage_steps == 0, 0, diagonal))
-        anchor = _next_anchor(
-            anchor._replace(unknown=unknown + trial.correction), trial.progress, due, settings, schedule
+        outset = _next_outset(
+            outset._replace(unknown=unknown + trial.correction), trial.progress, due, settings, schedule
         )
-        return tick, Packed((anchor, trial)), diagonal
+        return tick, Packed((outset, trial)), diagonal
 
     unknown = iteration.unknown(start)
     zeros = jnp.zeros_like(unknown)
     trial = _Trial(
-        progress=Progress.start(unknown.dtype),
+        progress=Progress.start(unknown.dtype, settings.resolving),
         correction=zeros,
         memory=settings.method.start(unknown),
         potentials=iteration.zero_potentials(),
         history=jnp.full((settings.history, iteration.snapshots), jnp.nan, unknown.dtype),
     )
-    state = jnp.int32(0), Packed((_Anchor(unknown, schedule.first, previous=zeros), trial)), zeros
+    outset = _Outset(unknown, schedule.first, zeros, anchors=trial.potentials if iteration.anchored else ())
+    state = jnp.int32(0), Packed((outset, trial)), zeros
     state = control.while_loop(
         lambda state: batch_max(state[1].unpacked()[1].progress.status < 0), run_stage, state
     )
-    trial = state[1].unpacked()[1]
+    outset, trial = state[1].unpacked()
     progress = trial.progress
     if meter:
         meter.close(progress.steps, progress.error)
-    return Solution(trial.potentials, progress.status, progress.error, progress.steps, trial.history)
+    anchors = outset.anchors or iteration.zero_potentials()
+    return Solution(trial.potentials, anchors, progress.status, progress.error, progress.steps, trial.history)
 
 
-def _next_anchor(
-    reached: _Anchor, progress: Progress, due: Flag, settings: Settings, schedule: Schedule
-) -> _Anchor:
+def _next_outset(
+    reached: _Outset, progress: Progress, due: Flag, settings: Settings, schedule: Schedule
+) -> _Outset:
     lowering = due & (progress.status == LOWER_SCALE)
     restarting = due & (progress.status == RESTART)
     highest = schedule.first if schedule.restart is None else schedule.restart
@@ -142,9 +157,8 @@ def _next_anchor(
     answer = reached.unknown * reached.scale
     has_two = reached.scale < highest
     trend = jnp.where(lowering & has_two, answer - reached.previous, 0)
-    return _Anchor(
-        (answer + trend / SCALE_RATIO) / scale, scale, jnp.where(lowering, answer, reached.previous)
-    )
+    previous = jnp.where(lowering, answer, reached.previous)
+    return _Outset((answer + trend / SCALE_RATIO) / scale, scale, previous, reached.anchors)
 
 
 class _Sweeps(NamedTuple):
@@ -160,14 +174,19 @@ class _Sweeps(NamedTuple):
     def run(self, tick: Count, trial: _Trial, diagonal: Vector) -> tuple[Count, _Trial, Vector]:
         """`tick` counts the sweeps of the whole batch."""
         forms = self.stage.forms
-        measure = self.stage.jacobian_diagonal if self.settings.method.uses_diagonal else None
+        resolving = self.settings.resolving
+        measure = self.stage.jacobian_diagonal if self.settings.method.uses_diagonal or resolving else None
+        outset = tick
 
         def next_round(state: tuple[Count, Count, Packed, Vector]) -> tuple[Count, Count, Packed, Vector]:
             first, form, trial, diagonal = state
 
             def step(apply: Callable, tick: Count, now: _Round) -> _Round:
+                # Until the diagonal has been measured in this stage, everyone may stay.
+                exchange = jnp.where(first > outset, 1 - diagonal, 0) if measure else self.stage.exchange
+                preconditions = measure and self.settings.method.uses_diagonal
                 trial, sweep = self._advance(
-                    apply, tick, form, now.trial.unpacked(), diagonal if measure else None
+                    apply, tick, form, now.trial.unpacked(), diagonal if preconditions else None, exchange
                 )
                 next_form = sweep.next_form if len(forms) > 1 else now.form
                 return _Round(next_form, Packed(trial), sweep.linearised_at if measure else ())
@@ -189,12 +208,10 @@ class _Sweeps(NamedTuple):
                 tick = first + 1
                 now = step(functools.partial(control.switch, form, forms), first, now)
             if measure is not None:
-                diagonal = control.cond(
-                    self._ends_round(tick) & self._worth_measuring(tick, now.trial.unpacked().progress),
-                    measure,
-                    lambda _: diagonal,
-                    now.linearised_at,
-                )
+                wanted = self._ends_round(tick) & self._worth_measuring(tick, now.trial.unpacked().progress)
+                if resolving:
+                    wanted |= self.last_stage & (first == outset) & _sweeping(now.trial)
+                diagonal = control.cond(wanted, measure, lambda _: diagonal, now.linearised_at)
             return tick, now.form, now.trial, diagonal
 
         state = tick, jnp.int32(0), Packed(trial), diagonal
@@ -207,11 +224,11 @@ class _Sweeps(NamedTuple):
         return (tick + 1) & (length - 1) < hardware.inner_iterations(self.terms)
 
     def _worth_measuring(self, tick: Count, progress: Progress) -> Flag:
-        far = progress.least_error > _NEARLY_DONE * self.settings.tol
+        far = self.settings.resolving or progress.least_error > _NEARLY_DONE * self.settings.tol
         return batch_max((progress.status == SWEEP) & ((tick > _SLOW) | self.last_stage & far))
 
     def _advance(
-        self, apply: Callable, tick: Count, form: Count, trial: _Trial, diagonal: Vector | None
+        self, apply: Callable, tick: Count, form: Count, trial: _Trial, diagonal: Vector | None, exchange: Any
     ) -> tuple[_Trial, Sweep]:
         """One sweep, and the move to the next trial."""
         before = trial.progress
@@ -219,9 +236,9 @@ class _Sweeps(NamedTuple):
             apply, trial.correction, functools.partial(_jacobi, diagonal, before.least_error)
         )
         progress, counts, keep, within = judge(
-            before, sweep, self.settings, self.last_stage, self.may_restart, form
+            before, sweep, self.settings, self.last_stage, self.may_restart, form, exchange
         )
-        turn = Turn(tick, counts, first=before.stage_steps == 0, plain=within)
+        turn = Turn(tick, counts, first=before.stage_steps == 0, plain=within, anchors=self.stage.anchors)
         move, memory = self.settings.method.move(trial.memory, sweep, turn)
         # A stage ends on a plain step, which cannot overshoot.
         move = jnp.where(progress.status == SWEEP, move, sweep.step)

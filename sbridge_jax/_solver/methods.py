@@ -4,10 +4,11 @@ import abc
 from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 
 from .._numerics.arrays import Count, Flag, Vector
-from .systems.base import Sweep
+from .systems.base import Potentials, Sweep
 
 
 class Turn(NamedTuple):
@@ -17,6 +18,7 @@ class Turn(NamedTuple):
     counts: Flag  # if not, the sweep means nothing and the move is not made
     first: Flag  # the memory is of another epsilon scale
     plain: Flag  # the move must be the plain step
+    anchors: Potentials  # the stage's
 
 
 class Method(eqx.Module):
@@ -73,5 +75,5 @@ class Symmetric(Method):
         return None
 
     def move(self, memory: None, sweep: Sweep, turn: Turn) -> tuple[Vector, None]:
-        f, g = sweep.potentials
+        f, g = jax.tree.map(jnp.add, sweep.potentials, turn.anchors) if turn.anchors else sweep.potentials
         return jnp.where(turn.plain, sweep.step, jnp.where(sweep.weight > 0, _AVERAGED * (f - g), 0)), None

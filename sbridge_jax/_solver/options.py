@@ -4,6 +4,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax.core import Tracer
 
 from .._inputs.conversion import as_parameter
 from .._inputs.failures import Fault, Status
@@ -43,6 +44,8 @@ def make_settings(
     method = LBFGS() if method is None else method
     if not isinstance(method, Method):
         raise TypeError(f"method must be sb.LBFGS(...) or sb.Sinkhorn(...), not {method!r}.")
+    # One that is traced may be of any size.
+    resolving = tol is None or isinstance(tol, Tracer) or bool(np.all(np.asarray(tol) <= 1.001 * _TOL_32[0]))
     if tol is None:
         tol, eased = np.array(_TOL_32 if dtype == np.float32 else _TOL_64, dtype)
     else:
@@ -57,6 +60,7 @@ def make_settings(
         max_steps=jnp.asarray(max_steps, jnp.int32),
         history=rows,
         progress=progress,
+        resolving=resolving,
     )
 
 

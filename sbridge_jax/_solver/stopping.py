@@ -1,4 +1,9 @@
-"""When a stage ends, and when a solve does."""
+"""When a stage ends, and when a solve does.
+
+A small error in the marginals is not enough. Where a share s of a site's mass moves, an error e in its
+marginal is one of about e / s in who arrives. So a solve that is *resolving* goes on until each site's step
+is small beside its s, which is 1 minus the Jacobian's diagonal, or is down to rounding.
+"""
 
 from typing import Any, NamedTuple
 
@@ -7,6 +12,7 @@ import jax.numpy as jnp
 
 from .._inputs.failures import Status
 from .._numerics.arrays import Count, Flag, Scalar, choose
+from .._numerics.reductions import largest
 from .methods import Method
 from .systems.base import Sweep
 
@@ -26,6 +32,13 @@ _STAGE_EASING = 10  # or this many times the tolerance, if that is less: small e
 _STAGE_STEPS = 100  # a stage that takes more is as hard as the next
 _POOR_START = 0.3  # an L1 error
 
+# A resolved step is at most this times s to the power `_RESOLVED_POWER`. That exceeds 1 since errors add up
+# along a chain of neighbours, and where few move the marginals' own error has done less to bound the sum.
+_RESOLVED_STEP = 3e-3
+_RESOLVED_POWER = 1.5
+_LEAST_RESOLVED = 1e-10  # of the mass: less than one person in the world
+_BRIEF_PATIENCE = 16  # sweeps without progress, for steps that are within `_NOISE_FLOOR` of resolved
+
 
 class Settings(eqx.Module):
     """When to stop, and what to report on the way."""
@@ -37,6 +50,7 @@ class Settings(eqx.Module):
     history: int = eqx.field(static=True, default=0)  # the most steps to record
     progress: bool = eqx.field(static=True, default=False)
     thorough: bool = eqx.field(static=True, default=False)  # see `FixedPoint`
+    resolving: bool = eqx.field(static=True, default=False)
 
 
 class Progress(NamedTuple):
@@ -50,9 +64,10 @@ class Progress(NamedTuple):
     stalled: Count  # sweeps since that last fell
     within: Flag  # the last trial was within the tolerance
     absorbed: Flag  # there has been no sweep since
+    roughness: Scalar | None  # if resolving, the least `_roughness` of a trial whose error was small enough
 
     @staticmethod
-    def start(dtype: Any) -> "Progress":
+    def start(dtype: Any, resolving: bool) -> "Progress":
         return Progress(
             status=jnp.int32(ABSORB),
             steps=jnp.int32(0),
@@ -62,6 +77,7 @@ class Progress(NamedTuple):
             stalled=jnp.int32(0),
             within=jnp.array(False),
             absorbed=jnp.array(True),
+            roughness=jnp.array(jnp.inf, dtype) if resolving else None,
         )
 
 
@@ -73,7 +89,13 @@ class Judgement(NamedTuple):
 
 
 def judge(
-    before: Progress, sweep: Sweep, settings: Settings, last_stage: Flag, may_restart: Flag, form: Count
+    before: Progress,
+    sweep: Sweep,
+    settings: Settings,
+    last_stage: Flag,
+    may_restart: Flag,
+    form: Count,
+    exchange: Any,
 ) -> Judgement:
     """Decide from the sweep at the present trial, which took the given `form`, whether to go on."""
     first = before.stage_steps == 0
@@ -82,14 +104,27 @@ def judge(
     tol = jnp.clip(_NOISE_MARGIN * sweep.noise, settings.tol, settings.eased_tol)
     within = last_stage & (error <= tol)
     out_of_steps = steps >= settings.max_steps
-    # An L1 error cannot see tiny masses. One plain step at the end matches them too.
-    converged = within & (before.within | sweep.settled | out_of_steps)
-
     improved = first | (sweep.error < _PROGRESS * before.least_error)
     least_error = jnp.where(improved, sweep.error, before.least_error)
     stalled = jnp.where(improved, 0, before.stalled + 1)
-    hopeless = (sweep.noise >= tol) | (stalled > _PATIENCE + before.stage_steps // 2)
-    lost_in_noise = hopeless & (least_error <= _NOISE_FLOOR * sweep.noise) & ~within
+    patience = _PATIENCE + before.stage_steps // 2
+    # Trials may overshoot, so a solve that is cut short returns its best.
+    best = first | (error < before.error)
+    matched = within
+    exhausted = jnp.array(False)
+    roughness = before.roughness
+    if roughness is not None:
+        now = jnp.where(within, _roughness(sweep, exchange), jnp.inf)
+        matched |= roughness < jnp.inf
+        best = jnp.where(matched, now < roughness, best)
+        stalled = jnp.where(matched, jnp.where(now < _PROGRESS * roughness, 0, before.stalled + 1), stalled)
+        roughness = jnp.where(now < _PROGRESS * roughness, now, roughness)
+        exhausted = matched & (stalled > jnp.where(roughness <= _NOISE_FLOOR, _BRIEF_PATIENCE, patience))
+        within &= now <= 1
+    # An L1 error cannot see tiny masses. One plain step at the end matches them too.
+    converged = exhausted | within & (before.within | sweep.settled | out_of_steps)
+    hopeless = (sweep.noise >= tol) | (stalled > patience)
+    lost_in_noise = hopeless & (least_error <= _NOISE_FLOOR * sweep.noise) & ~matched
 
     stage_tol = jnp.maximum(
         jnp.minimum(_STAGE_TOL, _STAGE_EASING * settings.tol), _NOISE_MARGIN * sweep.noise
@@ -111,8 +146,7 @@ def judge(
         (may_restart & (steps == 1) & (sweep.error > _POOR_START), RESTART),
     )
     counts = sweeping & sweep.in_range
-    # Trials may overshoot, so a solve that is cut short returns its best.
-    keep = counts & (within | first | (error < before.error))
+    keep = counts & (within | best)
     after = Progress(
         status=status,
         steps=steps,
@@ -123,8 +157,15 @@ def judge(
         # A sweep that asks for a dearer form has cut some steps short.
         within=within & (sweep.next_form <= form),
         absorbed=jnp.array(False),
+        roughness=roughness,
     )
     return Judgement(choose(counts, after, before._replace(status=status)), counts, keep, within)
+
+
+def _roughness(sweep: Sweep, exchange: Any) -> Scalar:
+    """The largest step of any site, over what it may be once resolved."""
+    allowed = jnp.maximum(_RESOLVED_STEP * exchange**_RESOLVED_POWER, sweep.step_noise)
+    return largest(jnp.where(sweep.weight > _LEAST_RESOLVED, jnp.abs(sweep.step) / allowed, 0))
 
 
 def _first_of(*cases: tuple[Flag, Any]) -> Count:

@@ -16,7 +16,8 @@ from ..._numerics.reductions import largest, total
 from ..._numerics.sampling import Draw, inverse_cdf
 from ..._numerics.tiles import map_tiles
 from ..base import Kernel, Summary
-from .entries import FEW_AXES, Points, log_gaussian
+from ..exact import Entries
+from .entries import FEW_AXES, Points, entries, log_gaussian
 
 Same = TypeVar("Same", bound=Kernel)
 
@@ -36,6 +37,9 @@ class Gaussian(Kernel):
 
     def log_matrix(self) -> Float[Array, "n m"]:
         return log_gaussian(self.x.points(), self.y.points())
+
+    def entries(self) -> Entries:
+        return entries(self.x.points(), self.y.points())
 
     def tempered(self: Same, scale: Scalar) -> Same:
         def shrunk(sites: Sites) -> Sites:

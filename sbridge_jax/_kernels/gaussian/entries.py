@@ -1,23 +1,32 @@
 """The entries -|x_i - y_j|²/2 of the log kernel."""
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
 from ..._jax import control, hardware
+from ..._jax.alike import Tree
 from ..._jax.batching import batch_max
-from ..._numerics.arrays import Flag, dot
-from ..._numerics.reductions import any_of
+from ..._numerics.arrays import Count, Flag, Vector, dot
+from ..._numerics.reductions import any_of, largest
+from ..exact import Entries, shifted, split
 
 Points = Float[Array, "_ d"]
-Entries = Float[Array, "_ _"]
+Matrix = Float[Array, "_ _"]
 
 FEW_AXES = 4  # up to this many, differences are as fast as a matrix product
+_TILES_IN_A_STRIP = 4  # an overwritten tile needs several arrays of its size
+_STEP = 4  # half the square of a multiple of this is a multiple of `QUANTUM`
+_WIDEST_SPLIT = 0.25  # over machine epsilon: the largest square norm at which products of integers are exact
 
 
 @jax.custom_jvp
-def log_gaussian(x: Points, y: Points, wide: Float[Array, "_ m"] | None = None) -> Entries:
+def log_gaussian(x: Points, y: Points, wide: Float[Array, "_ m"] | None = None) -> Matrix:
     """Every entry, in the fastest way that is accurate. A caller with many tiles of x passes `widened(y)`."""
     if x.shape[1] <= FEW_AXES:
         return by_differences(x, y)
@@ -26,7 +35,7 @@ def log_gaussian(x: Points, y: Points, wide: Float[Array, "_ m"] | None = None) 
 
 
 @log_gaussian.defjvp
-def _differentiate(primals: tuple, tangents: tuple) -> tuple[Entries, Entries]:
+def _differentiate(primals: tuple, tangents: tuple) -> tuple[Matrix, Matrix]:
     # Matrix products, so that no derivative holds an (n, m, d) array.
     x, y, _ = primals
     dx, dy, _ = tangents
@@ -38,8 +47,15 @@ def _differentiate(primals: tuple, tangents: tuple) -> tuple[Entries, Entries]:
 
 def cancels(x: Points, wide: Float[Array, "_ m"]) -> Flag:
     """Whether `by_product` would lose half of the digits, for any member of a batch."""
-    limit = float(jnp.finfo(x.dtype).eps) ** -0.5
-    return batch_max(any_of(jnp.concatenate([(x**2).sum(axis=1), -2 * wide[-1]]) > limit)[0])
+    return batch_max(any_of(_square_norms(x, wide) > _widest_product(x))[0])
+
+
+def _square_norms(x: Points, wide: Float[Array, "_ m"]) -> Float[Array, " _"]:
+    return jnp.concatenate([(x**2).sum(axis=1), -2 * wide[-1]])
+
+
+def _widest_product(x: Points) -> float:
+    return float(jnp.finfo(x.dtype).eps) ** -0.5
 
 
 def widened(y: Points) -> Float[Array, "_ m"]:
@@ -47,28 +63,83 @@ def widened(y: Points) -> Float[Array, "_ m"]:
     return with_columns(y, 1, -(y**2).sum(axis=1) / 2).T
 
 
-def by_product(x: Points, wide: Float[Array, "_ m"]) -> Entries:
+def by_product(x: Points, wide: Float[Array, "_ m"]) -> Matrix:
     """x·y - |x|²/2 - |y|²/2."""
     return dot(with_columns(x, -(x**2).sum(axis=1) / 2, 1), wide)
 
 
-def by_differences(x: Points, y: Points) -> Entries:
-    if x.shape[1] <= FEW_AXES:
-        first, *others = ((x[:, k, None] - y[None, :, k]) ** 2 for k in range(x.shape[1]))
-        return -sum(others, first) / 2
+def by_differences(x: Points, y: Points) -> Matrix:
+    return -_over_axes(lambda gap: gap**2, (x,), (y,)) / 2
+
+
+def _over_axes(term: Callable[..., Tree], xs: tuple[Points, ...], ys: tuple[Points, ...]) -> Tree:
+    """For each pair, the sum over the axes of a `term` of the differences between each of `xs` and `ys`."""
+    dimension = xs[0].shape[1]
+    pairs = list(zip(xs, ys, strict=True))
+    if dimension <= FEW_AXES:
+        terms = (term(*(x[:, k, None] - y[None, :, k] for x, y in pairs)) for k in range(dimension))
+        return jax.tree.map(lambda first, *others: sum(others, first), *terms)
     if hardware.sizes().waits_for_host:
         # An accelerator's compiler fuses this, and never holds the differences.
-        return -((x[:, None] - y[None]) ** 2).sum(axis=2) / 2
+        return jax.tree.map(lambda each: each.sum(axis=2), term(*(x[:, None] - y[None] for x, y in pairs)))
 
     # A few axes at a time, added in place: memory is reserved for this even when it does not run.
     def in_groups(points: Points) -> Array:
-        padded = jnp.pad(points, ((0, 0), (0, -points.shape[1] % FEW_AXES)))
+        padded = jnp.pad(points, ((0, 0), (0, -dimension % FEW_AXES)))
         return padded.reshape(len(points), -1, FEW_AXES).swapaxes(0, 1)
 
-    def add(total: Entries, group: tuple[Points, Points]) -> tuple[Entries, None]:
-        return total + by_differences(*group), None
+    def add(total: Any, group: tuple) -> tuple[Any, None]:
+        return jax.tree.map(jnp.add, total, _over_axes(term, *group)), None
 
-    return control.scan(add, jnp.zeros((len(x), len(y)), x.dtype), (in_groups(x), in_groups(y)))[0]
+    zeros = term(*(jnp.zeros((len(x), len(y)), x.dtype) for x, y in pairs))
+    return control.scan(add, zeros, jax.tree.map(in_groups, (xs, ys)))[0]
+
+
+def entries(x: Points, y: Points) -> Entries:
+    """`Kernel.entries`. Coordinates are split, so that their leading parts multiply exactly."""
+    if x.shape[1] <= FEW_AXES:
+        return Entries(by_differences(x, y), functools.partial(_shifted_differences, x, y))
+    wide = widened(y)
+    widest = batch_max(largest(_square_norms(x, wide)))
+    too_wide = widest > _WIDEST_SPLIT / float(jnp.finfo(x.dtype).eps)
+    rounded = _overwritten(by_product(x, wide), too_wide, lambda x: by_differences(x, y), x)
+
+    def plus(row: Vector, column: Vector) -> Matrix:
+        def exact(x: Points, row: Vector) -> Matrix:
+            return control.cond(too_wide, _shifted_differences, _shifted_product, x, y, row, column)
+
+        needed = widest > _widest_product(x)
+        matrix = _overwritten(rounded, needed, exact, x, row)
+        return matrix + (jnp.where(needed, 0, row)[:, None] + jnp.where(needed, 0, column)[None])
+
+    return Entries(rounded, plus)
+
+
+def _overwritten(matrix: Matrix, needed: Flag, function: Callable[..., Matrix], *by_row: Array) -> Matrix:
+    """If `needed`, `function(*by_row)`: in place, since a branch reserves memory even when it does not run."""
+    height = min(len(matrix), hardware.sizes().height // _TILES_IN_A_STRIP)
+
+    def overwrite(index: Count, matrix: Matrix) -> Matrix:
+        tile = function(*(lax.dynamic_slice_in_dim(each, index * height, height) for each in by_row))
+        return lax.dynamic_update_slice_in_dim(matrix, tile, index * height, 0)
+
+    return control.fori_loop(0, jnp.where(needed, -(-len(matrix) // height), 0), overwrite, matrix)
+
+
+def _shifted_differences(x: Points, y: Points, row: Vector, column: Vector) -> Matrix:
+    parts = split(x, _STEP), split(y, _STEP)
+    if x.shape[1] <= FEW_AXES:
+        parts = tuple(tuple(part.T for part in hardware.stored(whole.T, rest.T)) for whole, rest in parts)
+    square, rest = _over_axes(lambda gap, slip: (gap**2, slip * (gap + slip / 2)), *parts)
+    return shifted(-square / 2, -rest, row, column)
+
+
+def _shifted_product(x: Points, y: Points, row: Vector, column: Vector) -> Matrix:
+    x_whole, x_rest = split(x, 1)
+    y_whole, y_rest = split(y, 1)
+    left = with_columns(jnp.hstack([x_rest, x_whole]), -(x_rest * (x_whole + x)).sum(axis=1) / 2, 1)
+    right = with_columns(jnp.hstack([y, y_rest]), 1, -(y_rest * (y_whole + y)).sum(axis=1) / 2)
+    return shifted(by_product(x_whole, widened(y_whole)), dot(left, right.T), row, column)
 
 
 def with_columns(points: Points, *columns: Array | int) -> Float[Array, "_ _"]:

@@ -127,6 +127,7 @@ class AxisByAxis(Sweeper):
     few_terms: bool = eqx.field(static=True)
     blocks: tuple[int, ...] = eqx.field(static=True, default=_LOOP_BLOCKS)
     covers_any_range: ClassVar[bool] = True
+    absorbs: ClassVar[bool] = False
 
     @property
     def terms(self) -> float:
@@ -137,7 +138,7 @@ class AxisByAxis(Sweeper):
         lengths = zip(self.kernel.x.shape, self.kernel.y.shape, strict=True)
         return not self.few_terms and all(n * m <= _LARGEST_PLAIN for n, m in lengths)
 
-    def absorb(self, g: Vector, scale: Scalar, rows: Rows, b: Vector) -> Absorbed:
+    def absorb(self, g: Vector, scale: Scalar, rows: Rows, b: Vector, resolving: bool) -> Absorbed:
         kernel = self.kernel.tempered(scale)
         blocks = (1,) if self.few_terms else self.blocks
         log_a = log_mass(rows.mass)
@@ -158,10 +159,18 @@ class AxisByAxis(Sweeper):
         both_ways = _both_ways(onward, back, answer)
 
         def adaptive(g: Vector) -> Sums:
-            return Sums.of_only_form(*both_ways(adaptive_pass, g + log_b))
+            row_sums, column_sums = both_ways(adaptive_pass, g + log_b)
+            return Sums.of_only_form(row_sums, g + column_sums)
 
+        def own_squares(f: Vector, g: Vector) -> Vector:
+            """The term of those who stay in their cell. It is the only one that can be near 1."""
+            gaps = [(x - y) ** 2 for x, y in zip(kernel.x.axes, kernel.y.axes, strict=True)]
+            squares = functools.reduce(jnp.add, jnp.ix_(*gaps)).ravel()
+            return jnp.exp(2 * (f + g) + log_a + log_b - squares)
+
+        squares = own_squares if resolving and kernel.x.shape == kernel.y.shape else None
         if not hardware.sizes().waits_for_host:
-            return Absorbed.nothing(rows.mass, b, [adaptive], None)
+            return Absorbed.nothing(rows.mass, b, [adaptive], squares)
 
         first_blocked = int(self._tries_plain)
         exact_form = first_blocked + _first_exact(kernel, blocks)
@@ -170,14 +179,14 @@ class AxisByAxis(Sweeper):
             row_sums, row_underflows = _plain_sum(onward, g + log_b)
             column_sums, column_underflows = _plain_sum(back, answer(row_sums))
             exact = ~batch_max(row_underflows | column_underflows)
-            return Sums(row_sums, column_sums, exact, jnp.where(exact, 0, exact_form))
+            return Sums(row_sums, g + column_sums, exact, jnp.where(exact, 0, exact_form))
 
         def blocked(form: int, block: int, g: Vector) -> Sums:
             row_sums, column_sums = both_ways(_exact_pass([block], fold=True), g + log_b)
-            return Sums(row_sums, column_sums, exact_form <= form, exact_form)
+            return Sums(row_sums, g + column_sums, exact_form <= form, exact_form)
 
         forms = [functools.partial(blocked, *each) for each in enumerate(blocks, first_blocked)]
-        return Absorbed.nothing(rows.mass, b, [plain] * first_blocked + forms, None)
+        return Absorbed.nothing(rows.mass, b, [plain] * first_blocked + forms, squares)
 
     def plan_operator(self, f: Vector, g: Vector, a: Vector, b: Vector) -> PlanOperator:
         rows, row_ratios = self._one_way(self.kernel, f, g, a, b)

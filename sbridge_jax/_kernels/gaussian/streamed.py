@@ -80,12 +80,13 @@ class Streaming(Sweeper):
 
     kernel: Streamed
     covers_any_range: ClassVar[bool] = True
+    absorbs: ClassVar[bool] = False
 
     @property
     def terms(self) -> float:
         return float(math.prod(self.kernel.shape))
 
-    def absorb(self, g: Vector, scale: Scalar, rows: Rows, b: Vector) -> Absorbed:
+    def absorb(self, g: Vector, scale: Scalar, rows: Rows, b: Vector, resolving: bool) -> Absorbed:
         kernel = self.kernel.tempered(scale)
         on_accelerator = hardware.sizes().waits_for_host
         sweeps = (_fixed_sweeps if on_accelerator else _adaptive_sweeps)(kernel, rows, b)
@@ -135,11 +136,11 @@ def _adaptive_sweeps(kernel: Streamed, rows: Rows, b: Vector) -> list[Callable]:
         row_sums, marginal = kernel.strips().sweep(g, b, rows)
         # The marginal is at most this, so a starved column's step cannot overshoot.
         log_ratio = jnp.log(jnp.where(b > 0, marginal / unit_mass(b), 1).clip(min=eps))
-        return Sums(row_sums, log_ratio - g, jnp.array(True), next_form(log_ratio))
+        return Sums(row_sums, log_ratio, jnp.array(True), next_form(log_ratio))
 
     def two_passes(g: Vector) -> Sums:
         row_sums, column_sums, _ = _both_ways(kernel, rows, b)(Form(), g)
-        return Sums(row_sums, column_sums, jnp.array(True), next_form(g + column_sums))
+        return Sums(row_sums, g + column_sums, jnp.array(True), next_form(g + column_sums))
 
     return [one_pass, two_passes]
 
@@ -156,7 +157,7 @@ def _fixed_sweeps(kernel: Streamed, rows: Rows, b: Vector) -> list[Callable]:
         cheapest = len(narrow) + exact_whole
         if form in narrow:
             cheapest = jnp.where((needed <= NARROW) & (exact_whole == 0), 0, cheapest)
-        return Sums(row_sums, column_sums, cheapest <= index, cheapest)
+        return Sums(row_sums, g + column_sums, cheapest <= index, cheapest)
 
     return [functools.partial(sweep, *each) for each in enumerate([*narrow, *whole])]
 

@@ -229,7 +229,7 @@ class WithInertia(Reference):
         temperature = self.epsilon * segment.durations.mean() ** 3
         system = ChainSystem(chain=chain, power=power_of(temperature), summary=summary)  # pyright: ignore[reportCallIssue]
 
-        def read(potentials: Potentials, optimum: Scalar) -> Solved:
+        def read(system: ChainSystem, potentials: Potentials, optimum: Scalar) -> Solved:
             potentials = system.whole(potentials)
             fitted = model
             unbalanced = None

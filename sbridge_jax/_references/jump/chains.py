@@ -226,9 +226,12 @@ class JumpTransition(MarkovLaw):
     offsets: tuple[Vector, Vector]
     epsilon: Scalar
     temperature: Scalar
-    frozen: ClassVar[None] = None
     jumps: Square  # the rates, times the duration
     guessed: Array  # where the kernel is only an upper bound
+
+    @property
+    def frozen(self) -> Dense:
+        return self.kernel
 
     def view(self, snapshot: Snapshot) -> Snapshot:
         return States(snapshot.mass.ravel())

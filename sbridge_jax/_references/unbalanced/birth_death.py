@@ -17,6 +17,7 @@ from ..._numerics.logs import log_mass, tilted
 from ..._solver.options import INFEASIBLE
 from ..._solver.systems.base import Potentials
 from ..._solver.systems.marginals import Leak
+from ..._solver.systems.pair import Pair
 from ..base import Posed, Reference, Segment, Solved, Unbalanced, moments
 from ..laws import Ends, Interval, Transition
 from ..markov import Markov
@@ -118,7 +119,7 @@ class BirthDeath(Reference):
         summary = _with_leaks(kernel.summary(a, b / b.sum()), (deaths, births))
         system = transition.pair((deaths, births), summary, segment.shared)
 
-        def read(potentials: Potentials, optimum: Scalar) -> Solved:
+        def read(system: Pair, potentials: Potentials, optimum: Scalar) -> Solved:
             f, g = system.whole(potentials)
             divergence = optimum + dot(a, rows) + dot(b, columns) + jnp.exp(-dying) * jnp.expm1(breeding)
             onward = kernel.log_apply(g, b)

@@ -99,7 +99,7 @@ def pose_soft(connect: Callable[[Segment], tuple[Transition, list[Fault]]], segm
         chain = Path(tuple(Observed(held(kernel)) for kernel in kernels), marginals, level=0 * epsilon)
         system = ChainSystem(chain=chain, power=power_of(temperature), summary=summary)  # pyright: ignore[reportCallIssue]
 
-    def read(steady: Potentials, optimum: Scalar) -> Solved:
+    def read(system: Pair | ChainSystem, steady: Potentials, optimum: Scalar) -> Solved:
         potentials = system.whole(steady)
         per_unit = epsilon * by_series_if_flat(optimum, summary, marginals)
         for marginal, offset, share in zip(marginals, offsets, shares, strict=True):

@@ -23,7 +23,7 @@ Potentials = tuple[Vector, ...]
 class Sweep(NamedTuple):
     """What one sweep finds at a trial value of the unknown."""
 
-    potentials: Potentials
+    potentials: Potentials  # less the stage's anchors
     step: Vector  # the move of the plain iteration
     long_step: Vector  # that, lengthened by the preconditioner
     gradient: Vector  # of the convex function that the solution minimises
@@ -31,6 +31,7 @@ class Sweep(NamedTuple):
     weight: Vector  # the larger of the mass and the marginal
     error: Scalar  # the largest L1 error in a marginal of the potentials' plan
     noise: Scalar  # what rounding may add to that error
+    step_noise: Vector  # and to `step`
     errors: Callable[[], Float[Array, " snapshots"]]  # each snapshot's error just before it is matched
     settled: Flag  # no entry of `step` exceeds `SHORT_STEP`
     in_range: Flag  # if not, absorb again and repeat the sweep
@@ -52,6 +53,8 @@ class Stage(NamedTuple):
         [Callable, Vector, Callable], Sweep
     ]  # from a form, a correction, and what to add to a step
     jacobian_diagonal: Callable[[Potentials], Vector] | None  # how much of each entry a plain step leaves
+    exchange: Scalar | float  # with no diagonal, about the least that 1 minus it can be
+    anchors: Potentials  # what has been absorbed, if the iteration is `anchored`
 
 
 class CoarseLevel(NamedTuple):
@@ -77,7 +80,8 @@ class Iteration(eqx.Module):
         """The unknown, less any constant that changes no plan. Left in, that would cost digits."""
 
     @abc.abstractmethod
-    def absorb(self, unknown: Vector, scale: Scalar) -> Stage: ...
+    def absorb(self, unknown: Vector, scale: Scalar, resolving: bool) -> Stage:
+        """As `Sweeper.absorb`."""
 
     @abc.abstractmethod
     def coarsened(self) -> CoarseLevel | None:
@@ -97,6 +101,11 @@ class Iteration(eqx.Module):
     def covers_any_range(self) -> bool:
         """Whether a sweep straight after absorbing is in range, however large the potentials."""
 
+    @property
+    @abc.abstractmethod
+    def anchored(self) -> bool:
+        """Whether it holds each potential as an anchor and a small part, to twice the working precision."""
+
 
 class Linearised(NamedTuple):
     """The system near its solution, where the log of each ratio must stay zero.
@@ -113,16 +122,21 @@ class Linearised(NamedTuple):
 class System(eqx.Module):
     """The equations, as differentiable functions of the potentials.
 
-    Its methods take the potentials divided by `power`. These change little with the temperature, since the
-    large part of their change, which only cancels the kernel's, is in that factor.
+    Its methods take the potentials divided by `power`, less any anchors. These change little with the
+    temperature, since the large part of their change, which only cancels the kernel's, is in that factor.
     """
 
     power: eqx.AbstractVar[Scalar]  # see `power_of`
     marginals: eqx.AbstractVar[tuple[Marginal, ...]]
     summary: eqx.AbstractVar[Summary]
 
-    def whole(self, potentials: Potentials) -> Potentials:
-        return tuple(self.power * potential for potential in potentials)
+    @abc.abstractmethod
+    def anchored_at(self, anchors: Potentials) -> "System":
+        """The system whose potentials are measured from these constants. They are zero unless it is a
+        system whose iteration is `anchored`."""
+
+    @abc.abstractmethod
+    def whole(self, potentials: Potentials) -> Potentials: ...
 
     @abc.abstractmethod
     def iteration(self, batched: Any) -> Iteration:

@@ -14,7 +14,7 @@ import numpy as np
 from jaxtyping import Array
 
 from ..._kernels.base import Summary
-from ..._kernels.hidden.base import Message, Step
+from ..._kernels.hidden.base import Message, Observed, Step
 from ..._numerics.arrays import Flag, Scalar, Vector, dot, split_like
 from ..._numerics.reductions import sums
 from ..implicit.conjugate_gradient import ConjugateGradient, Effort, visible
@@ -91,6 +91,12 @@ class ChainSystem(System):
     def marginals(self) -> tuple[Marginal, ...]:
         return self.chain.marginals
 
+    def anchored_at(self, anchors: Potentials) -> "ChainSystem":
+        return self
+
+    def whole(self, potentials: Potentials) -> Potentials:
+        return tuple(self.power * potential for potential in potentials)
+
     def iteration(self, batched: Any) -> "ChainIteration":
         return ChainIteration(self.chain, self.summary.rounding)
 
@@ -164,6 +170,10 @@ class ChainIteration(Iteration):
     def covers_any_range(self) -> bool:
         return True
 
+    @property
+    def anchored(self) -> bool:
+        return False
+
     def zero_potentials(self) -> Potentials:
         return tuple(jnp.zeros_like(each, self.rounding.dtype) for each in self.chain.occupied())
 
@@ -178,7 +188,7 @@ class ChainIteration(Iteration):
     def coarsened(self) -> None:
         return None
 
-    def absorb(self, unknown: Vector, scale: Scalar) -> Stage:
+    def absorb(self, unknown: Vector, scale: Scalar, resolving: bool) -> Stage:
         marginals = tuple(marginal.tempered(scale) for marginal in self.chain.marginals)
         variants = [step.tempered(scale).variants() for step in self.chain.steps]
         exact_form = jnp.stack([each.cheapest_exact for each in variants]).max()
@@ -216,6 +226,7 @@ class ChainIteration(Iteration):
                 weight=jnp.concatenate(found.weights) + jnp.abs(gradient),
                 error=errors.max(),
                 noise=noise + least_noise,
+                step_noise=jnp.finfo(step.dtype).eps * jnp.abs(unknown) + least_noise,
                 errors=lambda: errors,
                 settled=unsettled == 0,
                 in_range=jnp.isfinite(errors.sum()),
@@ -226,7 +237,9 @@ class ChainIteration(Iteration):
             )
 
         forms = range(max(len(each.options) for each in variants))
-        return Stage(tuple(functools.partial(residuals, form) for form in forms), sweep, None)
+        # With no hidden state, nearly everyone may stay.
+        exchange = 0.0 if isinstance(self.chain.steps[0], Observed) else 1.0
+        return Stage(tuple(functools.partial(residuals, form) for form in forms), sweep, None, exchange, ())
 
 
 def _mean(weights: Vector, values: Vector) -> Scalar:

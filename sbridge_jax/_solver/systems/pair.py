@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 
@@ -28,9 +29,20 @@ class Pair(System):
     marginals: tuple[Marginal, Marginal]
     summary: Summary
 
+    def anchored_at(self, anchors: Potentials) -> "Pair":
+        return self if self.frozen is None else eqx.tree_at(lambda pair: pair.frozen.anchors, self, anchors)
+
+    def _unanchored(self, potentials: Potentials) -> Potentials:
+        return potentials if self.frozen is None else jax.tree.map(jnp.add, self.frozen.anchors, potentials)
+
+    def whole(self, potentials: Potentials) -> Potentials:
+        return tuple(self.power * potential for potential in self._unanchored(potentials))
+
     def iteration(self, batched: Any) -> PairIteration:
         shared = batched is not None and not any(jax.tree.leaves(batched.kernel))
-        return PairIteration(self.kernel.sweeper(shared), *self.marginals, self.summary)
+        return PairIteration(
+            self.kernel.sweeper(shared), *self.marginals, self.summary, self.frozen is not None
+        )
 
     def _plan(self, potentials: Potentials, sweeper: Sweeper | None = None) -> "_Plan":
         """Differentiable, unless it is through a `sweeper`."""
@@ -57,7 +69,9 @@ class Pair(System):
 
         def apply(changes: Potentials) -> Potentials:
             f, g = map(_stiffened, changes, map(stiffness, self.marginals), plan.targets)
-            return self.whole((f + plan.row_means(changes[1]), g + plan.column_means(changes[0])))
+            return self.power * (f + plan.row_means(changes[1])), self.power * (
+                g + plan.column_means(changes[0])
+            )
 
         return apply
 
@@ -94,7 +108,7 @@ class Pair(System):
         return Linearised(plan.ratios, marginals, solve)
 
     def complete(self, potentials: Potentials) -> Potentials:
-        f, g = potentials
+        f, g = self._unanchored(potentials)
         rows, columns = self.marginals
         seen_rows, seen_columns = visible(rows.target(f).mass), visible(columns.target(g).mass)
 
@@ -105,7 +119,10 @@ class Pair(System):
             )
             exact_f = jnp.where(seen_rows, f, rows.prox(apply(kernel, g, columns.mass)).potential)
             exact_g = columns.prox(apply(kernel.transpose(), exact_f, rows.mass)).potential
-            return exact_f, jnp.where(seen_columns, g, exact_g)
+            return (
+                jnp.where(seen_rows, potentials[0], potentials[0] + (exact_f - f)),
+                jnp.where(seen_columns, potentials[1], potentials[1] + (exact_g - g)),
+            )
 
         unseen = any_of(~jnp.concatenate([seen_rows, seen_columns]))[0]
         return control.cond(batch_max(unseen), fill, lambda: potentials)

@@ -4,9 +4,11 @@ in the columns."""
 import math
 from collections.abc import Callable
 
+import equinox as eqx
 import jax.numpy as jnp
 
 from ..._kernels.base import Summary
+from ..._kernels.exact import exact_reach
 from ..._kernels.sweeper import Sums, Sweeper
 from ..._numerics.arrays import Scalar, Vector
 from ..._numerics.logs import log_mass, scaled_mass
@@ -18,6 +20,8 @@ from .marginals import Marginal, merged, stiffness, without_constant
 # whose errors mostly cancel in a sum.
 _SWEEP_ROUNDING = 8
 _KERNEL_ROUNDING = 1 / 8
+_REST_ROUNDING = 4  # the rest of an entry of `Entries` is rounded like this many roots of the whole
+_STEP_ROUNDING = 2  # of a share near 1
 _CEILING_MARGIN = 1.01  # for the rounding of a dual value
 
 
@@ -26,6 +30,7 @@ class PairIteration(Iteration):
     rows: Marginal
     columns: Marginal
     summary: Summary
+    held: bool = eqx.field(static=True)  # the plan will be read from a matrix, into which anchors cancel
 
     @property
     def snapshots(self) -> int:
@@ -39,6 +44,10 @@ class PairIteration(Iteration):
     def covers_any_range(self) -> bool:
         return self.sweeper.covers_any_range
 
+    @property
+    def anchored(self) -> bool:
+        return self.held and self.sweeper.absorbs
+
     def zero_potentials(self) -> Potentials:
         return jnp.zeros_like(self.rows.mass), jnp.zeros_like(self.columns.mass)
 
@@ -48,15 +57,17 @@ class PairIteration(Iteration):
     def centred(self, unknown: Vector, scale: Scalar) -> Vector:
         return without_constant(self.columns.tempered(scale), unknown)
 
-    def absorb(self, unknown: Vector, scale: Scalar) -> Stage:
+    def absorb(self, unknown: Vector, scale: Scalar, resolving: bool) -> Stage:
         rows, columns = self.rows.tempered(scale), self.columns.tempered(scale)
         a, b = rows.mass, columns.mass
-        absorbed = self.sweeper.absorb(unknown, scale, rows, b)
+        absorbed = self.sweeper.absorb(unknown, scale, rows, b, resolving)
         # Sweeps take only the small part of g: rounding the whole would make the iteration noisy.
         unabsorbed = unknown - absorbed.column
         # No plan costs more than this, so by weak duality a larger dual value proves that there is none.
         ceiling = _CEILING_MARGIN * self.summary.largest / scale + math.log(len(a)) + 1
-        least_noise = jnp.finfo(a.dtype).eps * (_SWEEP_ROUNDING + _KERNEL_ROUNDING * self.summary.rounding)
+        eps = jnp.finfo(a.dtype).eps
+        least_noise = eps * (_SWEEP_ROUNDING + _KERNEL_ROUNDING * self.summary.rounding)
+        anchors = (absorbed.row, absorbed.column) if self.anchored else ()
 
         def sweep(apply: Callable[[Vector], Sums], correction: Vector, lengthening: Callable) -> Sweep:
             g, small_g = unknown + correction, unabsorbed + correction
@@ -64,17 +75,22 @@ class PairIteration(Iteration):
             answer = rows.prox(found.rows - absorbed.row)
             f = answer.potential
             row_tilt = answer.log_share if rows.closed else jnp.zeros_like(f)
-            residual = columns.residual(g, small_g + found.columns)
+            residual = columns.residual(g, found.columns)
             target = residual.target.mass
             gradient = residual.gradient
             step = jnp.where(b > 0, residual.step, 0)
             extra = lengthening(step)
 
-            row_noise = rounding_error(scaled_mass(a, row_tilt), f * stiffness(rows))
+            potentials = f, g
+            sizes = f * stiffness(rows), g
+            if anchors:
+                potentials = answer.log_share - found.rows, small_g
+                sizes = tuple(map(_rounded_like, (rows, columns), anchors, potentials))
+            row_noise = rounding_error(scaled_mass(a, row_tilt), sizes[0])
             too_low = (found.rows < -absorbed.span) & (a > 0)
             too_high = small_g + log_mass(b) > absorbed.span
             noise, dual, outside, error, surplus, drift, slope, unsettled = sums(
-                (row_noise, rounding_error(target, g)),
+                (row_noise, rounding_error(target, sizes[1])),
                 (a * f, b * g),
                 (too_low, too_high),
                 jnp.abs(gradient),
@@ -97,7 +113,7 @@ class PairIteration(Iteration):
                 return jnp.abs(rows.residual(f, log_share).gradient).sum()
 
             return Sweep(
-                potentials=(f, jnp.where(b > 0, g, g + residual.step)),
+                potentials=(potentials[0], potentials[1] + jnp.where(b > 0, 0, residual.step)),
                 step=centred_step,
                 long_step=centred_step + extra,
                 gradient=gradient,
@@ -105,6 +121,7 @@ class PairIteration(Iteration):
                 weight=target + jnp.maximum(gradient, 0),
                 error=error,
                 noise=noise + least_noise,
+                step_noise=eps * (_STEP_ROUNDING + _log_rounding(self.sweeper, small_g, b)),
                 errors=lambda: jnp.stack([row_error(), error]),
                 settled=unsettled == 0,
                 in_range=in_range,
@@ -120,9 +137,11 @@ class PairIteration(Iteration):
 
         def jacobian_diagonal(at: Potentials) -> Vector:
             assert absorbed.squares
-            return jnp.nan_to_num(absorbed.squares(*at) / (stiffness(rows) * stiffness(columns))).clip(0, 1)
+            squares = jnp.nan_to_num(absorbed.squares(*at), posinf=0)
+            return (squares / (stiffness(rows) * stiffness(columns))).clip(0, 1)
 
-        return Stage(absorbed.forms, sweep, absorbed.squares and jacobian_diagonal)
+        diagonal = absorbed.squares and jacobian_diagonal
+        return Stage(absorbed.forms, sweep, diagonal, absorbed.exchange, anchors)
 
     def coarsened(self) -> CoarseLevel | None:
         if (coarse := self.sweeper.coarsened(self.rows.mass, self.columns.mass)) is None:
@@ -134,5 +153,20 @@ class PairIteration(Iteration):
             log_sums = coarse.prolongation.tempered(scale).log_apply(potentials[0], rows.mass)
             return jnp.zeros_like(self.rows.mass), self.columns.tempered(scale).prox(log_sums).potential
 
-        iteration = PairIteration(coarse.sweeper, rows, columns, self.summary)
+        iteration = PairIteration(coarse.sweeper, rows, columns, self.summary, held=False)
         return CoarseLevel(iteration, coarse.cluster_variance, prolong)
+
+
+def _rounded_like(marginal: Marginal, anchor: Vector, small: Vector) -> Vector:
+    """The size of a lone float whose rounding would disturb the plan as much as this potential's does."""
+    size = jnp.abs(anchor)
+    if marginal.closed:
+        # A soft target is computed from the whole potential, as is a leak.
+        rests = _REST_ROUNDING * jnp.sqrt(size) + (stiffness(marginal) - 1) * size
+        size = jnp.where(size < exact_reach(size.dtype), rests, size)
+    return size + jnp.abs(small)
+
+
+def _log_rounding(sweeper: Sweeper, g: Vector, b: Vector) -> Vector:
+    """What a sweep in the log domain adds to the rounding of a step, in units of machine epsilon."""
+    return jnp.zeros_like(g) if sweeper.absorbs else (jnp.abs(g) + jnp.abs(log_mass(b))) / 4
