@@ -11,17 +11,18 @@ import numpy as np
 from jax.core import Tracer
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from .._inputs.conversion import as_float
+from .._inputs.conversion import as_float, as_instants
 from .._inputs.failures import Status, Verdict, blank_if
 from .._inputs.snapshots import Cloud, Grid, Snapshot
 from .._inputs.times import locate
 from .._jax.alike import Tree
 from .._numerics.arrays import Scalar
-from .._numerics.compensated import Compensated, compensated
+from .._numerics.compensated import Compensated
 from .._references.base import Unbalanced
-from .._references.laws import NO_GRID, Interval, path_law
+from .._references.laws import NO_GRID, Interval, SpatialLaw, path_law
 from .._solver.systems.base import Potentials
 from . import readouts
+from .outside import announce_outside
 from .readouts import Timeline
 
 MAX_PLAN = 2**29
@@ -127,7 +128,7 @@ class Bridge(eqx.Module):
         return self._vouch(shares if self.unbalanced is None else shares * self.unbalanced.totals[i])
 
     def _log_total(self, i: int) -> Scalar | int:
-        return 0 if self.unbalanced is None else jnp.log(self.unbalanced.totals[i])
+        return 0 if self.unbalanced is None else self.unbalanced.log_totals[i]
 
     def _closed(self, name: str) -> Any:
         if self.unbalanced is not None:
@@ -184,6 +185,9 @@ class Bridge(eqx.Module):
     def marginal(self, t: Any, grid: Any = None) -> Float[Array, "..."]:
         """The probability of each cell at time `t`. It sums to 1, less whatever is outside the grid.
 
+        Paths may pass beyond the edge of the snapshots' own grid, unless the reference has `walls`. If over
+        1% of the mass is there, a warning says how much.
+
         Args:
             t: any time from the first snapshot's to the last's.
             grid: where the snapshots share none, a `Grid` (its mass is ignored) or a tuple of axes.
@@ -192,7 +196,10 @@ class Bridge(eqx.Module):
         if grid is not None:
             return self._settle(*readouts.marginal(self._timeline(), time, self._grid(grid)))
         if len({snapshot.mass.shape for snapshot in self.snapshots}) == 1:
-            return self._settle(*readouts.marginal_in_place(self._timeline(), time))
+            masses = self._settle(*readouts.marginal_in_place(self._timeline(), time))
+            if isinstance(self.intervals[0].law, SpatialLaw) and isinstance(self.snapshots[0], Grid):
+                announce_outside(masses, when_traced=self.throw)
+            return masses
         # The result's shape depends on the time, which must therefore be known.
         place = locate(self._single().clock, time)
         if isinstance(place.interval, Tracer) or not place.at_snapshot:
@@ -235,7 +242,7 @@ class Bridge(eqx.Module):
     def _draws(self, num: Any, times: Any) -> tuple[int, Compensated]:
         if operator.index(num) < 1:
             raise ValueError(f"num must be at least 1, not {num}.")
-        moments = self.clock if times is None else compensated(as_float(times, "times"), self.cost.dtype)
+        moments = self.clock if times is None else as_instants(times, "times", self.cost.dtype)
         if moments.rounded.ndim != 1:
             raise ValueError(f"times must be a vector, but has shape {moments.rounded.shape}.")
         return operator.index(num), moments
@@ -260,7 +267,7 @@ class Bridge(eqx.Module):
         return self._single().intervals[i]
 
     def _time(self, t: Any) -> Compensated:
-        t = t if isinstance(t, Compensated) else compensated(as_float(t, "t"), self.cost.dtype)
+        t = t if isinstance(t, Compensated) else as_instants(t, "t", self.cost.dtype)
         if t.rounded.shape != ():
             raise ValueError(
                 f"t must be a scalar, but has shape {t.rounded.shape}. For several times use jax.vmap."
@@ -276,6 +283,8 @@ class Bridge(eqx.Module):
         return jax.tree.map(lambda leaf: leaf.astype(self.cost.dtype), place)
 
     def _points(self, points: Any) -> Cloud:
+        if np.ma.is_masked(points):
+            raise ValueError("points has a masked entry, which has no meaning here. Leave that point out.")
         cloud = points if isinstance(points, Cloud) else Cloud(points)
         return self._in_space(cloud, cloud.dimension, "points")
 
@@ -286,7 +295,7 @@ class Bridge(eqx.Module):
         return self._in_space(grid, grid.dimension, "grid")
 
     def _weights(self, w: Any, snapshot: Snapshot) -> tuple[Float[Array, "n k"], tuple[int, ...]]:
-        weights = jnp.asarray(as_float(w, "w"), self.cost.dtype)
+        weights = jnp.asarray(as_float(w, "w", masked=0), self.cost.dtype)
         shape = snapshot.mass.shape
         if weights.shape[: len(shape)] != shape:
             raise ValueError(f"w has shape {weights.shape}, but that snapshot's mass has shape {shape}.")

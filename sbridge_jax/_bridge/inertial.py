@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from .._inputs.failures import Fault, Status, Verdict
 from .._inputs.snapshots import Cloud
-from .._inputs.times import locate, outside_fault
+from .._inputs.times import locate, time_faults
 from .._jax import hardware
 from .._jax.alike import apply_to_one, scan_alike
 from .._kernels.gaussian.entries import Points
@@ -127,7 +127,7 @@ def _velocity_moments(bridge: InertialBridge, t: Compensated) -> tuple[tuple[Arr
     course, (mean, square) = apply_to_one(
         lambda law: (law.course.at(place.moment)[1], law.velocity_sums(place.moment)), laws, place.interval
     )
-    return (course + mean, square - jnp.outer(mean, mean)), Verdict.of([outside_fault(place)])
+    return (course + mean, square - jnp.outer(mean, mean)), Verdict.of(time_faults(place))
 
 
 @hardware.placed
@@ -139,7 +139,7 @@ def _mean_velocity(bridge: InertialBridge, t: Compensated, points: Cloud) -> tup
         bridge.intervals,
         place.interval,
     )
-    return value, Verdict.of(point_faults(place, points))
+    return value, Verdict.of(point_faults(bridge._timeline(), place, points))
 
 
 def _velocity_fault(velocities: Points) -> Fault:
@@ -161,7 +161,7 @@ def _phase_density(
     observed = apply_to_one(lambda snapshot: snapshot.density(points), bridge.snapshots, place.nearest)
     message = "A Cloud has no density: t must lie strictly between the snapshots' times."
     singular = Fault(place.at_snapshot & jnp.isnan(observed).any(), Status.invalid_times, message)
-    faults = [*point_faults(place, points), _velocity_fault(velocities), singular]
+    faults = [*point_faults(bridge._timeline(), place, points), _velocity_fault(velocities), singular]
     return jnp.where(place.at_snapshot, jnp.nan_to_num(observed) * given_site, between), Verdict.of(faults)
 
 
@@ -180,7 +180,9 @@ def _control(
     singular = Fault(
         last, Status.invalid_times, "The control is singular at the last snapshot: t must not be its time."
     )
-    return value, Verdict.of([*point_faults(place, points), _velocity_fault(velocities), singular])
+    return value, Verdict.of(
+        [*point_faults(bridge._timeline(), place, points), _velocity_fault(velocities), singular]
+    )
 
 
 @hardware.placed
@@ -257,4 +259,4 @@ def _sample(
         jnp.where(place.at_snapshot[None, :, None], knots[:, place.nearest] - positions, 0)
     )
     paths = with_weights((positions, states[1]), log_probabilities[-1], weighted)
-    return paths, Verdict.of([outside_fault(place, "times")])
+    return paths, Verdict.of(time_faults(place, "times"))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
 from .._inputs.failures import Fault, Status, Verdict
-from .._inputs.times import Moment, Place, locate, outside_fault
+from .._inputs.times import Moment, Place, locate, time_faults
 from .._jax import control, hardware
 from .._jax.alike import selector
 from .._numerics.arrays import choose
@@ -37,7 +37,7 @@ def sample_paths(
         routes.append(route)
 
     place = jax.vmap(locate, (None, 0))(clock, times)
-    faults = [outside_fault(place, "times")]
+    faults = time_faults(place, "times")
     law = intervals[0].law
     in_space = all(law.view(snapshot).dimension for snapshot in snapshots)
     knots = indices

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 
 from .._inputs.failures import Fault, Status, Verdict
 from .._inputs.snapshots import Cloud, Grid, Snapshot
-from .._inputs.times import Moment, Place, locate, outside_fault
+from .._inputs.times import Moment, Place, locate, time_faults
 from .._jax import hardware
 from .._jax.alike import apply_to_one
 from .._kernels.base import LogOperator
@@ -18,7 +18,11 @@ from .._kernels.gaussian.base import Gaussian
 from .._numerics.arrays import Scalar, Vector, choose, dot
 from .._numerics.compensated import Compensated
 from .._numerics.logs import LOG_ZERO, log_mass
+from .._references.base import moments, rounded_away
 from .._references.laws import NO_TIMES, Interval, PathLaw
+
+# Between snapshots a path's noise is narrower, and a value at one point averages no error away.
+_SHARPER = 0.2
 
 
 class Timeline(NamedTuple):
@@ -124,9 +128,16 @@ def kl(timeline: Timeline, cost: Scalar) -> tuple[Scalar, Verdict]:
     return total, Verdict.of([Fault(flat, Status.resolution, message)]).followed_by(verdict)
 
 
-def point_faults(place: Place, points: Cloud) -> list[Fault]:
+def point_faults(timeline: Timeline, place: Place, points: Cloud) -> list[Fault]:
     finite = jnp.isfinite(points.points).all()
-    return [outside_fault(place), Fault(~finite, Status.invalid_points, "points holds NaN or inf.")]
+    undefined = Fault(~finite, Status.invalid_points, "points holds NaN or inf.")
+    return [*time_faults(place), undefined, _coarse(timeline, points)]
+
+
+def _coarse(timeline: Timeline, given: Snapshot) -> Fault:
+    noise = jnp.stack([interval.law.finest_spread() for interval in timeline.intervals]).min()
+    spread = moments(timeline.snapshots[0], timeline.intervals[0].ends.a)
+    return rounded_away([(given, spread)], _SHARPER * noise)
 
 
 def inside(place: Place, at_limit: Array) -> Moment:
@@ -154,7 +165,7 @@ def density(
     else:
         between = jnp.exp(between)
     return jnp.where(place.at_snapshot, observed, between), Verdict.of(
-        [*point_faults(place, points), singular]
+        [*point_faults(timeline, place, points), singular]
     )
 
 
@@ -174,7 +185,9 @@ def drift(
     message = (
         f"This drift is singular at the {'first' if backward else 'last'} snapshot: t must not be its time."
     )
-    return value, Verdict.of([*point_faults(place, points), Fault(singular, Status.invalid_times, message)])
+    return value, Verdict.of(
+        [*point_faults(timeline, place, points), Fault(singular, Status.invalid_times, message)]
+    )
 
 
 @hardware.placed
@@ -192,7 +205,7 @@ def log_factors_at(
         return forward + _gauge(interval), backward - _gauge(interval)
 
     message = "t must lie strictly between the snapshots' times. At a snapshot, use log_factors(i)."
-    faults = [*point_faults(place, points), Fault(place.at_snapshot, Status.invalid_times, message)]
+    faults = [*point_faults(timeline, place, points), Fault(place.at_snapshot, Status.invalid_times, message)]
     return apply_to_one(both, timeline.intervals, place.interval), Verdict.of(faults)
 
 
@@ -201,10 +214,11 @@ def log_factors_at(
 def marginal(timeline: Timeline, t: Compensated, grid: Grid) -> tuple[Float[Array, "..."], Verdict]:
     place = locate(timeline.clock, t)
     grid, faults = grid.checked_positions("grid")
+    faults.append(_coarse(timeline, grid))
 
     def on_interval(interval: Interval) -> tuple[Array, Verdict]:
         value, found = interval.law.marginal(interval.ends, place.moment, grid)
-        return value, Verdict.of([outside_fault(place), *faults, *found])
+        return value, Verdict.of([*time_faults(place), *faults, *found])
 
     return apply_to_one(on_interval, timeline.intervals, place.interval)
 
@@ -219,7 +233,7 @@ def marginal_in_place(timeline: Timeline, t: Compensated) -> tuple[Float[Array, 
     observed = masses[place.nearest].reshape(first.mass.shape)
     if not isinstance(timeline.intervals[0].law, PathLaw):
         return observed, Verdict.of(
-            [outside_fault(place), Fault(~place.at_snapshot, Status.invalid_times, NO_TIMES)]
+            [*time_faults(place), Fault(~place.at_snapshot, Status.invalid_times, NO_TIMES)]
         )
 
     def occupation(interval: Interval) -> tuple[Array, Verdict]:
@@ -227,7 +241,7 @@ def marginal_in_place(timeline: Timeline, t: Compensated) -> tuple[Float[Array, 
             interval.ends, inside(place, place.at_snapshot), timeline.snapshots
         )
         faults = [fault._replace(found=fault.found & ~place.at_snapshot) for fault in faults]
-        return value, Verdict.of([outside_fault(place), *faults])
+        return value, Verdict.of([*time_faults(place), *faults])
 
     between, verdict = apply_to_one(occupation, timeline.intervals, place.interval)
     return jnp.where(place.at_snapshot, observed, between), verdict

@@ -10,10 +10,35 @@ from jaxtyping import Array
 
 from .._jax.hardware import replicated
 from .._numerics.arrays import Scalar
+from .._numerics.compensated import Compensated, compensated
 
 
-def as_float(value: Any, name: str) -> Any:
-    """Return `value` as a floating array, in NumPy and unrounded unless JAX already holds it."""
+def as_float(value: Any, name: str, masked: float | None = None) -> Any:
+    """Return `value` as a floating array, in NumPy and unrounded unless JAX already holds it.
+
+    `masked` is what a masked entry means, if it has a meaning.
+    """
+    value = _as_real(value, name, masked)
+    return value if jnp.issubdtype(value.dtype, jnp.floating) else value.astype(float)
+
+
+def as_coordinates(value: Any, name: str, dtype: Any = None) -> Compensated:
+    """With every digit that was given. Those of a traced float32 may have been rounded away."""
+    value = _as_real(value, name, None)
+    return compensated(value, dtype, suspect=isinstance(value, Tracer))
+
+
+def as_instants(value: Any, name: str, dtype: Any = None) -> Compensated:
+    """As `as_coordinates`, for times, of which any float32 is likely to be a rounding."""
+    return compensated(_as_real(value, name, None), dtype, suspect=True)
+
+
+def _as_real(value: Any, name: str, masked: float | None) -> Any:
+    """A floating array, or one of JAX's wide integers, which a float may be too short to hold."""
+    if np.ma.is_masked(value):
+        if masked is None:
+            raise ValueError(f"{name} has a masked entry, which has no meaning here. Fill it in.")
+        value = np.where(value.mask, masked, value.data)
     if any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(value)):
         value = jnp.asarray(value)
     if not isinstance(value, jax.Array):
@@ -28,9 +53,9 @@ def as_float(value: Any, name: str) -> Any:
     value = replicated(value)
     if jnp.issubdtype(value.dtype, jnp.complexfloating):
         raise TypeError(f"{name} must be real, but is complex.")
-    if not jnp.issubdtype(value.dtype, jnp.floating):
-        return value.astype(float)
-    return value.astype(np.float32) if value.dtype.itemsize < 4 else value
+    if jnp.issubdtype(value.dtype, jnp.floating):
+        return value.astype(np.float32) if value.dtype.itemsize < 4 else value
+    return value if isinstance(value, jax.Array) and value.dtype.itemsize >= 4 else value.astype(float)
 
 
 def as_parameter(value: Any, name: str) -> Scalar:

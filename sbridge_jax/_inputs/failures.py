@@ -48,10 +48,6 @@ class BridgeError(RuntimeError):
     """
 
 
-class TooLarge(ValueError):
-    """A problem past a size limit."""
-
-
 class Fault(NamedTuple):
     """One thing that may have gone wrong."""
 

@@ -10,13 +10,14 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from .._numerics.arrays import Flag, Scalar
-from .._numerics.compensated import Compensated, compensated
+from .._numerics.compensated import UNKNOWN, Compensated
 from .._numerics.reductions import any_of, largest, total
-from .conversion import as_float, as_parameter, repair
+from .conversion import as_coordinates, as_float, as_parameter, repair
 from .failures import Fault, Status
 from .sites import Lattice, Scatter, Sites, cell_edges, cell_indices
 
 _SAME_CELL = 1e-3  # of its width: more than rounding, and less than any shift that was meant
+_NO_POSITIONS = "This needs positions, and a bare mass vector has none. Wrap it in sb.Grid or sb.Cloud."
 
 
 class Snapshot(eqx.Module):
@@ -32,6 +33,10 @@ class Snapshot(eqx.Module):
     @abc.abstractmethod
     def sites(self, origin: Compensated | None = None) -> Sites:
         """The positions relative to `origin`, at the precision in which they were given."""
+
+    @abc.abstractmethod
+    def corner(self) -> Compensated:
+        """The position of the first site."""
 
     @abc.abstractmethod
     def log_volumes(self) -> Float[Array, " n"]:
@@ -70,7 +75,8 @@ class Grid(Snapshot):
 
     Args:
         mass: what each cell holds, of shape `tuple(map(len, axes))`: counts, probabilities, or a
-            density if the grid is even. A solve divides it by its total. Cells may be empty.
+            density if the grid is even. A solve divides it by its total. Cells may be empty
+            or masked.
         *axes: the cell centres along each axis, ascending or descending, not necessarily even.
 
     >>> x = np.linspace(0, 1, 5)
@@ -83,15 +89,15 @@ class Grid(Snapshot):
     _remainders: tuple[Float[Array, " _"], ...] = eqx.field(repr=False)
 
     def __init__(self, mass: Any, *axes: Any) -> None:
-        self.mass = jnp.asarray(as_float(mass, "Grid's mass"))
-        centres = [as_float(axis, "Each of Grid's axes") for axis in axes]
-        shapes = [axis.shape for axis in centres]
+        self.mass = jnp.asarray(as_float(mass, "Grid's mass", masked=0))
+        centres = [as_coordinates(axis, "Each of Grid's axes") for axis in axes]
+        shapes = [axis.rounded.shape for axis in centres]
         if not axes or shapes != [(size,) for size in self.mass.shape] or self.mass.size == 0:
             raise ValueError(
                 f"Grid's mass has shape {self.mass.shape} but its axes have shapes {shapes}. "
                 "Pass one non-empty 1-D array of cell centres for each axis of the mass."
             )
-        self.axes, self._remainders = zip(*map(compensated, centres), strict=True)
+        self.axes, self._remainders = zip(*centres, strict=True)
 
     @property
     def dimension(self) -> int:
@@ -104,7 +110,6 @@ class Grid(Snapshot):
         return Lattice(tuple(axis.minus(origin.at(k)) for k, axis in enumerate(parts)))
 
     def corner(self) -> Compensated:
-        """The centre of the first cell."""
         return Compensated(*(jnp.stack([axis[0] for axis in part]) for part in (self.axes, self._remainders)))
 
     def widths(self) -> list[Float[Array, " _"]]:
@@ -125,7 +130,7 @@ class Grid(Snapshot):
         corner = self.corner()
         axes = zip(self.sites(corner).axes, other.sites(corner).axes, self.widths(), strict=True)
         slack = [
-            jnp.abs(mine - theirs) <= _SAME_CELL * jnp.nan_to_num(width, posinf=0)
+            jnp.abs(mine - theirs) <= _SAME_CELL * jnp.nan_to_num(width, posinf=0) + UNKNOWN
             for mine, theirs, width in axes
         ]
         return jnp.concatenate(slack).all()
@@ -156,7 +161,7 @@ class Cloud(Snapshot):
         points: shape `(n, d)`, or `(n,)` on a line. NumPy float64 points keep their precision in a
             float32 solve, so map coordinates far from the origin are safe.
         mass: shape `(n,)`, uniform by default. A solve divides it by its total. Pad ragged batches
-            with zero mass at any finite coordinates.
+            with zero mass at any finite coordinates. A point whose mass or any coordinate is masked has none.
 
     >>> sb.Cloud([0.0, 1.0, 2.0], mass=[2, 3, 5]).points.shape
     (3, 1)
@@ -167,17 +172,21 @@ class Cloud(Snapshot):
     _remainder: Float[Array, "n d"] = eqx.field(repr=False)
 
     def __init__(self, points: Any, mass: Any = None) -> None:
-        points = as_float(points, "Cloud's points")
-        if points.ndim not in (1, 2) or points.size == 0:
-            raise ValueError(
-                f"Cloud's points must have a non-empty shape (n, d) or (n,), not {points.shape}."
-            )
-        self.points, self._remainder = compensated(points.reshape(len(points), -1))
+        absent = None
+        if np.ma.is_masked(points) and points.ndim:
+            absent = points.mask.reshape(len(points), -1).any(axis=1)
+            points = points.data[np.where(absent, absent.argmin(), np.arange(len(points)))]
+        parts = as_coordinates(points, "Cloud's points")
+        shape = parts.rounded.shape
+        if len(shape) not in (1, 2) or 0 in shape:
+            raise ValueError(f"Cloud's points must have a non-empty shape (n, d) or (n,), not {shape}.")
+        self.points, self._remainder = (part.reshape(shape[0], -1) for part in parts)
         if mass is None:
-            mass = np.ones(len(points), self.points.dtype)
-        self.mass = jnp.asarray(as_float(mass, "Cloud's mass"))
-        if self.mass.shape != (len(points),):
-            raise ValueError(f"Cloud's mass has shape {self.mass.shape}, but there are {len(points)} points.")
+            mass = np.ones(shape[0], self.points.dtype)
+        mass = jnp.asarray(as_float(mass, "Cloud's mass", masked=0))
+        if mass.shape != shape[:1]:
+            raise ValueError(f"Cloud's mass has shape {mass.shape}, but there are {shape[0]} points.")
+        self.mass = mass if absent is None else jnp.where(absent, 0, mass)
 
     @property
     def dimension(self) -> int:
@@ -187,6 +196,9 @@ class Cloud(Snapshot):
         return Scatter(
             self.points if origin is None else Compensated(self.points, self._remainder).minus(origin)
         )
+
+    def corner(self) -> Compensated:
+        return Compensated(self.points, self._remainder).at(0)
 
     def log_volumes(self) -> Float[Array, " n"]:
         raise ValueError("This needs cell volumes, and a Cloud has none. Use `cost`, or bin it into a Grid.")
@@ -212,9 +224,10 @@ class States(Snapshot):
         return 0
 
     def sites(self, origin: Compensated | None = None) -> Sites:
-        raise ValueError(
-            "This needs positions, and a bare mass vector has none. Wrap it in sb.Grid or sb.Cloud."
-        )
+        raise ValueError(_NO_POSITIONS)
+
+    def corner(self) -> Compensated:
+        raise ValueError(_NO_POSITIONS)
 
     def log_volumes(self) -> Float[Array, " n"]:
         return jnp.zeros_like(self.mass)
@@ -253,7 +266,7 @@ def as_snapshot(value: Any, name: str) -> Snapshot:
     """Return a snapshot as it is, and a bare vector as `States`."""
     if isinstance(value, Snapshot):
         return value
-    mass = as_float(value, name)
+    mass = as_float(value, name, masked=0)
     if mass.ndim != 1 or mass.size == 0:
         raise ValueError(
             f"{name} has shape {mass.shape}, but a bare array must be a non-empty vector of masses. "

@@ -8,27 +8,48 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from .._numerics.arrays import Scalar
-from .._numerics.compensated import Compensated, compensated
-from .conversion import as_float, repair
+from .._numerics.compensated import UNKNOWN, Compensated
+from .conversion import as_instants, repair
 from .failures import Fault, Status
 
 _MOST_SLACK = 1e-3  # of the shortest interval: a time further from a snapshot's is never taken for it
+_MOST_UNCERTAIN = 1e-2  # of an interval, in a time that came as a float32
+_DOUBLE = float(np.finfo(np.float64).eps)
+_FINE = 1 / 8  # a float32 with an uncertainty below this is seldom whole by chance
+
+_COARSE = (
+    "{} came as float32, which is too coarse this far from zero; jit, vmap and grad round their arguments to "
+    "it. Count time from the first snapshot, or pass integers, or NumPy float64 outside the transformation."
+)
 
 
 def as_times(times: Any, count: int, dtype: Any) -> Compensated:
     """The times of `count` snapshots. Their differences survive float32, as timestamps need."""
-    times = np.linspace(0, 1, count) if times is None else as_float(times, "times")
-    if times.shape != (count,):
-        raise ValueError(f"times has shape {times.shape}, but there are {count} snapshots.")
-    return compensated(times, dtype)
+    times = as_instants(np.linspace(0, 1, count) if times is None else times, "times", dtype)
+    if times.rounded.shape != (count,):
+        raise ValueError(f"times has shape {times.rounded.shape}, but there are {count} snapshots.")
+    return times
 
 
-def checked_times(times: Compensated) -> tuple[Compensated, Fault]:
+def checked_times(times: Compensated) -> tuple[Compensated, list[Fault]]:
     steps = durations(times)
     valid = (jnp.isfinite(steps) & (steps > 0)).all()
     even = jnp.arange(len(steps) + 1, dtype=steps.dtype)
     repaired = Compensated(repair(times.rounded, valid, even), jnp.where(valid, times.remainder, 0))
-    return repaired, Fault(~valid, Status.invalid_times, "times must be finite and strictly increasing.")
+    coarse = _too_coarse(times.at(slice(1, None)), steps) | _too_coarse(times.at(slice(-1)), steps)
+    return repaired, [
+        # Times that have been rounded to one number may have been valid.
+        Fault((coarse & (steps >= 0)).any(), Status.precision, _COARSE.format("times")),
+        Fault(~valid, Status.invalid_times, "times must be finite and strictly increasing."),
+    ]
+
+
+def _too_coarse(t: Compensated, duration: Array) -> Array:
+    uncertainty = t.uncertainty()
+    whole = (t.rounded == jnp.round(t.rounded)) & (uncertainty <= _FINE)
+    # Near zero no digit is lost by the choice of an origin, so equal times are just that.
+    least = jnp.where(duration > 0, _MOST_UNCERTAIN * duration, _FINE)
+    return ~whole & (uncertainty > least) & jnp.isfinite(uncertainty)
 
 
 def durations(times: Compensated) -> Float[Array, " intervals"]:
@@ -48,6 +69,7 @@ class Place(NamedTuple):
     interval: Int[Array, ""]
     moment: Moment
     outside: Array
+    coarse: Array  # the time is too uncertain to place
 
     @property
     def at_snapshot(self) -> Array:
@@ -63,14 +85,20 @@ def locate(times: Compensated, t: Compensated, backward: bool = False) -> Place:
     steps = durations(times)
     gaps = -times.minus(t)
     # A time that differs from a snapshot's only by rounding is that snapshot's.
-    slack = jnp.minimum(2 * jnp.finfo(gaps.dtype).eps * jnp.abs(times.rounded), _MOST_SLACK * steps.min())
+    eps = float(jnp.finfo(gaps.dtype).eps)
+    uncertainty = jnp.maximum(times.uncertainty(), t.uncertainty())
+    rounding = eps * jnp.abs(times.rounded - times.rounded[0]) + max(eps**2, _DOUBLE) * jnp.abs(times.rounded)
+    slack = jnp.minimum(2 * (uncertainty + rounding + UNKNOWN), _MOST_SLACK * steps.min() + uncertainty / 2)
     gaps = jnp.where(jnp.abs(gaps) <= slack, gaps - lax.stop_gradient(gaps), gaps)
     interval = jnp.clip((gaps > 0 if backward else gaps >= 0).sum(dtype=jnp.int32) - 1, 0, len(steps) - 1)
     outside = ~((gaps[0] >= 0) & (gaps[-1] <= 0))
     fractions = jnp.where(outside, 0.5, jnp.stack([gaps[interval], -gaps[interval + 1]]) / steps[interval])
-    return Place(interval, Moment(*fractions), outside)
+    return Place(interval, Moment(*fractions), outside, _too_coarse(t, steps[interval]))
 
 
-def outside_fault(place: Place, name: str = "t") -> Fault:
+def time_faults(place: Place, name: str = "t") -> list[Fault]:
     message = f"{name} is outside the snapshots' times, or is not finite."
-    return Fault(place.outside.any(), Status.invalid_times, message)
+    return [
+        Fault(place.coarse.any(), Status.precision, _COARSE.format(name)),
+        Fault(place.outside.any(), Status.invalid_times, message),
+    ]

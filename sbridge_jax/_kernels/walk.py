@@ -31,6 +31,7 @@ Field = Float[Array, "..."]  # on the lattice
 Band = Float[Array, "offsets ..."]
 
 _CACHED_BAND = 2**18  # the most entries of a band that stays in the cache
+_BANDS, _FIELDS = 3, 4  # copies of each that XLA holds at once
 
 
 class Layout(NamedTuple):
@@ -38,14 +39,35 @@ class Layout(NamedTuple):
 
     steps: int  # even
     reach: int  # the longest move in a step
-    margin: int  # beyond the grid
+    margin: int  # beyond the grid. With none, the grid's edges reflect
     split: int  # nodes to a cell on each axis; odd, so that one is at its centre
+
+    @property
+    def reflects(self) -> bool:
+        return self.margin == 0
+
+    def padding(self, otherwise: str) -> str:
+        """How to continue a field past the lattice, as a mode of `jnp.pad`."""
+        return "symmetric" if self.reflects else otherwise
 
     def shape(self, cells: tuple[int, ...]) -> tuple[int, ...]:
         return tuple(count * self.split + 2 * self.margin for count in cells)
 
     def terms(self, cells: tuple[int, ...]) -> float:
         return float(self.steps) * len(cells) * (2 * self.reach + 1) * math.prod(self.shape(cells))
+
+    def numbers(self, cells: tuple[int, ...]) -> float:
+        """About the most that a solve or a readout holds: bands of twice the reach, and each move's field."""
+        return (
+            float(_BANDS * (4 * self.reach + 1) + _FIELDS * self.steps)
+            * len(cells)
+            * math.prod(self.shape(cells))
+        )
+
+
+class Route(NamedTuple):
+    nodes: Int[Array, "_ num"]  # the flat index at the start, and after every move
+    moves: Int[Array, "moves num d"]  # as they would be with no reflection
 
 
 def tolls(line: Band) -> Band:
@@ -66,6 +88,12 @@ def tolls(line: Band) -> Band:
     return jnp.where(outward(walls) > 0, -LOG_ZERO, ridge * (ridge / (1 + ridge)))
 
 
+def folded(position: Array, length: Any) -> Array:
+    """Reflected into a row of nodes, by walls half a node beyond its ends."""
+    position = (position + 0.5) % (2 * length)
+    return jnp.minimum(position, 2 * length - position) - 0.5
+
+
 def _padded(field: Array, axis: int, reach: int, mode: str) -> Array:
     beyond = {"constant_values": LOG_ZERO} if mode == "constant" else {}
     return jnp.pad(
@@ -78,18 +106,19 @@ def _band(field: Array, axis: int, reach: int, mode: str) -> Array:
     return _padded(field, axis, reach, mode)[np.arange(2 * reach + 1)[:, None] + np.arange(field.shape[axis])]
 
 
-def move(field: Field, axis: int, log_weights: Band) -> Field:
+def move(field: Field, axis: int, log_weights: Band, layout: Layout) -> Field:
+    mode = layout.padding("constant")
     count = len(log_weights)
     reach = len(log_weights) // 2
     if log_weights.size <= _CACHED_BAND:
-        terms = (_band(field, axis, reach, "constant") + log_weights).reshape(count, -1)
+        terms = (_band(field, axis, reach, mode) + log_weights).reshape(count, -1)
         total = jax.nn.logsumexp(terms, axis=0).reshape(log_weights.shape[1:])
     else:
         # One offset at a time, which is ten times faster once the band outgrows the cache.
         def term(padded: Field, weights: Band, offset: Array | int) -> Field:
             return lax.dynamic_slice_in_dim(padded, offset, field.shape[axis]) + weights[offset]
 
-        parts = (_padded(field, axis, reach, "constant"), log_weights)
+        parts = (_padded(field, axis, reach, mode), log_weights)
         blank = jnp.zeros_like(log_weights[0])
         fixed = lax.stop_gradient(parts)
         top = control.fori_loop(0, count, lambda k, top: jnp.maximum(top, term(*fixed, k)), term(*fixed, 0))
@@ -128,7 +157,10 @@ class Walk(Kernel):
         offsets = jnp.arange(-reach, reach + 1, dtype=self.spreads.dtype)
         killing = jnp.where(self.killing == jnp.inf, 0, self.killing) * length
         for axis, spread in enumerate(self.spreads):
-            line, walls = (_band(field, axis, reach, "edge") for field in (killing, self.killing == jnp.inf))
+            line, walls = (
+                _band(field, axis, reach, self.layout.padding("edge"))
+                for field in (killing, self.killing == jnp.inf)
+            )
             free = jax.nn.log_softmax(-(offsets**2) / (2 * spread**2 * length))
             paid = (line + line[reach][None]) / (2 * len(self.cells)) + tolls(jnp.where(walls, jnp.inf, line))
             weights.append(free.reshape(-1, *(1,) * killing.ndim) - paid)
@@ -138,7 +170,7 @@ class Walk(Kernel):
         def two_steps(field: Field, _: None) -> tuple[Field, Array | None]:
             fields = [field]
             for axis in self._order:
-                fields.append(move(fields[-1], axis, weights[axis]))
+                fields.append(move(fields[-1], axis, weights[axis], self.layout))
             return fields[-1], jnp.stack(fields[:-1]) if keep else None
 
         start = jnp.full_like(self.killing, LOG_ZERO).at[self._centres].set(log_weight.reshape(self.cells))
@@ -208,13 +240,8 @@ class Walk(Kernel):
         total, count = jax.jvp(walk, (weights,), (longest,))
         return dot(jnp.exp(jnp.minimum(f + total + log_mass(a), 0)), count)
 
-    def routes(
-        self, key: PRNGKeyArray, rows: Int[Array, " num"], log_weight: Vector
-    ) -> tuple[Draw, Int[Array, "moves num"]]:
-        """Where walks from `rows` end, and the flat index of the node at the start and after every move.
-
-        The probability is that of the whole route.
-        """
+    def routes(self, key: PRNGKeyArray, rows: Int[Array, " num"], log_weight: Vector) -> tuple[Draw, Route]:
+        """Where walks from `rows` end, and how they get there. The probability is that of the whole route."""
         lattice = self.killing.shape
         reach = self.layout.reach
         weights = self.log_weights()
@@ -222,24 +249,30 @@ class Walk(Kernel):
 
         def two_steps(nodes: Array, ahead: tuple[Array, Array]) -> tuple[Array, tuple]:
             visited = [nodes]
+            moves = []
             log_probability = 0
             for axis, field, uniform in zip(self._order, ahead[0], ahead[1], strict=True):
-                odds = _band(field, axis, reach, "constant") + weights[axis]
+                odds = _band(field, axis, reach, self.layout.padding("constant")) + weights[axis]
                 odds = jnp.moveaxis(odds, (0, 1), (-1, axis)).reshape(-1, len(offsets))
                 chosen, term = inverse_cdf(
                     odds[visited[-1]], jax.random.uniform(uniform, nodes.shape, odds.dtype)
                 )
-                visited.append(visited[-1] + offsets[chosen] * math.prod(lattice[axis + 1 :]))
+                stride = math.prod(lattice[axis + 1 :])
+                here = visited[-1] // stride % lattice[axis]
+                there = folded(here + offsets[chosen], lattice[axis]).astype(jnp.int32)
+                visited.append(visited[-1] + (there - here) * stride)
+                moves.append(offsets[chosen][:, None] * (np.arange(len(lattice)) == axis)[None])
                 log_probability += term
-            return visited[-1], (jnp.stack(visited[1:]), log_probability)
+            return visited[-1], (jnp.stack(visited[1:]), jnp.stack(moves), log_probability)
 
         rounds = self.layout.steps // 2, len(self._order)
         ahead = self.fields(log_weight)[-2::-1].reshape(*rounds, *lattice)
         centres = jnp.arange(self.killing.size, dtype=jnp.int32).reshape(lattice)[self._centres].ravel()
         keys = jax.random.split(key, rounds)
-        last, (visited, terms) = control.scan(jax.checkpoint(two_steps), centres[rows], (ahead, keys))
+        last, (visited, moves, terms) = control.scan(jax.checkpoint(two_steps), centres[rows], (ahead, keys))
         nodes = jnp.concatenate([centres[rows][None], visited.reshape(-1, len(rows))])
-        return Draw(jnp.searchsorted(centres, last).astype(jnp.int32), terms.sum(axis=0)), nodes
+        route = Route(nodes, moves.reshape(-1, *moves.shape[2:]))
+        return Draw(jnp.searchsorted(centres, last).astype(jnp.int32), terms.sum(axis=0)), route
 
     def draw(self, key: PRNGKeyArray, rows: Int[Array, " num"], log_weight: Float[Array, " m"]) -> Draw:
         return self.routes(key, rows, log_weight)[0]

@@ -27,7 +27,10 @@ class Chart(eqx.Module):
         leaves, structure = jax.tree.flatten(reference)
         indices: Any = jax.tree.unflatten(structure, range(len(leaves)))
         chosen = sorted(set(jax.tree.leaves(where(indices))))
-        varied = tuple(k for k in chosen if eqx.is_inexact_array_like(leaves[k]))
+        names = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(reference)]
+        varied = tuple(
+            k for k in chosen if eqx.is_inexact_array_like(leaves[k]) and "._remainder" not in names[k]
+        )
         if not varied:
             raise ValueError("where must select at least one floating-point leaf of the reference.")
         leaves = [jnp.asarray(leaf, dtype) if k in varied else leaf for k, leaf in enumerate(leaves)]

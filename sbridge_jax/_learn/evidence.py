@@ -11,11 +11,11 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from .._bridge.base import Bridge
-from .._inputs.conversion import as_float
+from .._inputs.conversion import as_float, as_instants
 from .._inputs.failures import Verdict
 from .._inputs.snapshots import Cloud, Snapshot, as_snapshot
 from .._numerics.arrays import Scalar, dot
-from .._numerics.compensated import Compensated, compensated
+from .._numerics.compensated import Compensated
 from .._references.unbalanced.birth_death import BirthDeath
 from .._solve.problem import Problem
 
@@ -106,7 +106,7 @@ class Holdout(Evidence):
     def __init__(self, t: Any, snapshot: Any, *, size: Any = None) -> None:
         snapshot = as_snapshot(snapshot, "Holdout's snapshot")
         Verdict.of(snapshot.checked("Holdout's snapshot")[1]).enforce(None)
-        self.t = compensated(as_float(t, "Holdout's t"))
+        self.t = as_instants(t, "Holdout's t")
         self.snapshot = snapshot
         self.size = np.array(_count(snapshot.mass, size))
 

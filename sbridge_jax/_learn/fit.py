@@ -13,7 +13,8 @@ import numpy as np
 from tqdm import tqdm
 
 from .._bridge.base import Bridge
-from .._inputs.failures import BridgeError, Status, TooLarge
+from .._inputs.failures import BridgeError, Status
+from .._inputs.limits import TooLarge
 from .._references.base import Reference
 from .._solve.problem import as_problem
 from .curvature import Curvature

@@ -14,7 +14,8 @@ from jax.core import Tracer
 from jaxtyping import Array, Float
 
 from .._bridge.base import Bridge, Start
-from .._inputs.failures import TooLarge, Verdict
+from .._inputs.failures import Verdict
+from .._inputs.limits import TooLarge
 from .._jax import hardware
 from .._numerics.arrays import Scalar, dot
 from .._solve.join import solve_problem

@@ -40,6 +40,16 @@ def tilted(mass: Vector, log_ratio: Vector) -> Vector:
     return scaled_mass(mass, jnp.minimum(log_ratio, cap))
 
 
+def floored_tilt(mass: Vector, log_ratio: Vector) -> Vector:
+    """`log_ratio`, raised where the `tilted` mass would underflow.
+
+    A potential from which it is subtracted keeps the rest, so logarithms of the plan stay finite and exact.
+    """
+    info = jnp.finfo(mass.dtype)
+    floor = jnp.minimum(math.log(float(info.tiny / info.eps)) - log_mass(lax.stop_gradient(mass)), 0)
+    return jnp.where((mass > 0) & (log_ratio < floor), floor, log_ratio)
+
+
 def scaled_mass(mass: Vector, exponent: Vector) -> Vector:
     """mass · exp(exponent), in two halves: a tiny mass can bring an overflow back into range."""
     half = jnp.exp(jnp.minimum(exponent / 2, 2 * headroom(mass.dtype)))

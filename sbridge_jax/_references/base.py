@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from .._inputs.conversion import repair
 from .._inputs.failures import Fault, Status
@@ -16,6 +16,15 @@ from .._numerics.arrays import Scalar, Vector, dot
 from .._numerics.compensated import Compensated
 from .._solver.systems.base import Potentials, System
 from .laws import Interval
+
+_FAR = 30  # standard deviations
+MOST_LOST = 0.05  # of the noise's spread. Rounding the points by this changes a plan by under 1%
+
+ROUNDED_AWAY = (
+    "The coordinates are too far from the origin for float32, and jit, vmap or grad has already rounded "
+    "them to it. Subtract a common centre first, or build each sb.Cloud or sb.Grid outside the "
+    "transformation and pass that in, or use float64."
+)
 
 
 class Segment(eqx.Module):
@@ -41,6 +50,7 @@ class Unbalanced(NamedTuple):
     """What an open population adds for each interval, whose plan is the law of those who make the journey."""
 
     totals: tuple[Scalar, ...]  # how many do
+    log_totals: tuple[Scalar, ...]  # also where that underflows
     deaths: tuple[Array, ...] = ()
     births: tuple[Array, ...] = ()
     divergences: tuple[Scalar, ...] = ()  # from the reference, of the whole population
@@ -117,6 +127,23 @@ def moments(snapshot: Snapshot, mass: Vector) -> tuple[Compensated, Float[Array,
     rest = dot(mass, nearby)
     square = dot(mass, nearby**2)
     return Compensated(rough, rest), jnp.maximum(square - rest**2, 0)
+
+
+def is_far(spread: tuple[Compensated, Float[Array, " d"]]) -> Bool[Array, " d"]:
+    """Given `moments`, the axes along which centring would save digits."""
+    mean, variance = spread
+    return jnp.abs(mean.rounded) > _FAR * jnp.sqrt(variance)
+
+
+def rounded_away(parts: Sequence[tuple[Snapshot, tuple]], noise: Scalar) -> Fault:
+    """Whether a transformation has cost any of these snapshots, with these `moments`, digits that matter."""
+    lost = [
+        jnp.where(
+            is_far(spread), Compensated(spread[0].rounded, snapshot.corner().remainder).uncertainty(), 0
+        )
+        for snapshot, spread in parts
+    ]
+    return Fault((jnp.stack(lost) > MOST_LOST * noise).any(), Status.precision, ROUNDED_AWAY)
 
 
 def checked_positive(value: Scalar, name: str) -> tuple[Scalar, Fault]:

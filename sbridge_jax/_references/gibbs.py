@@ -6,7 +6,9 @@ from typing import Any, ClassVar
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
+from jax.core import Tracer
 from jaxtyping import Array, Float
 
 from .._inputs.conversion import as_float, as_parameter, repair
@@ -15,9 +17,10 @@ from .._inputs.snapshots import Snapshot
 from .._jax.batching import pooled
 from .._kernels.dense import Dense, raised
 from .._numerics.arrays import Scalar, Vector, dot
-from .._numerics.compensated import Compensated
 from .._numerics.logs import reach
+from .._numerics.reductions import sums
 from .base import Segment, checked_positive
+from .centring import cost_points
 from .costs import pairwise_costs
 from .laws import Ends, Transition
 from .markov import Markov
@@ -28,14 +31,19 @@ _NO_DERIVATIVE = (
     "Gibbs' cost has a derivative that is NaN or infinite at some pair of points. Smooth it there, as by "
     "sqrt(x + 1e-12), or guard the argument too: jnp.where(ok, f(jnp.where(ok, x, 1)), 0)."
 )
-_MOST_LOST = 1e-3  # of a snapshot's extent, to the rounding of its points
+_TOO_DEAR = (
+    "Mass must make moves whose cost over epsilon is too large for this precision to tell them apart. Use "
+    "float64 or a larger epsilon. If a huge cost is meant to forbid a move, the problem is infeasible."
+)
+_NEGLIGIBLE = 1e-4  # in the log kernel
+_MOST_ROUNDING = 0.06  # the spacing of floats at the plan's mean log kernel. A plan is then within 1%
 
 
 class Gibbs(Markov):
     """The kernel exp(-cost / ε), for any cost. It gives plans, but has no times between snapshots.
 
     Args:
-        cost: a matrix of shape `(n, m)`, in which `inf` forbids a move; or a function, or a callable
+        cost: a matrix of shape `(n, m)`, in which `inf` or a mask forbids a move; or a function, or a callable
             pytree such as an Equinox module, from two points of shape `(d,)` to a scalar.
         epsilon: the temperature, in units of cost.
         max_entries: the largest cost matrix that a callable may be evaluated into.
@@ -48,19 +56,21 @@ class Gibbs(Markov):
     cost: Costs | Callable[[Array, Array], Any]
     epsilon: Scalar
     max_entries: int = eqx.field(static=True)
+    _remainder: Costs | None = eqx.field(repr=False)
     symmetric: ClassVar[bool] = False
 
     def __init__(self, cost: Any, epsilon: Any = 1.0, *, max_entries: int = 2**29) -> None:
+        self.epsilon = as_parameter(epsilon, "epsilon")
         if not callable(cost):
-            self.cost = jnp.asarray(as_float(cost, "Gibbs' cost"))
-            if self.cost.ndim != 2:
-                raise ValueError(
-                    f"Gibbs' cost must be a matrix or a callable, but has shape {self.cost.shape}."
-                )
+            cost = as_float(cost, "Gibbs' cost", masked=np.inf)
+            if cost.ndim != 2 or cost.size == 0:
+                raise ValueError(f"Gibbs' cost must be a matrix or a callable, but has shape {cost.shape}.")
+            self.cost = jnp.asarray(cost)
+            self._remainder = _needed_remainder(cost, epsilon)
         else:
+            self._remainder = None
             # As a `Partial`, a plain function is structure, and can pass through `jax.jit`.
             self.cost = jax.tree_util.Partial(cost) if jax.tree_util.all_leaves([cost]) else cost
-        self.epsilon = as_parameter(epsilon, "epsilon")
         self.max_entries = max_entries
 
     def checked(self) -> tuple["Gibbs", list[Fault]]:
@@ -94,7 +104,10 @@ class Gibbs(Markov):
         columns = _least(fixed - rows[:, None], a[:, None], axis=0)
         allowed = costs < jnp.inf
         limit = lax.stop_gradient(self.epsilon) * reach(costs.dtype) ** 2
-        reduced = (jnp.where(allowed, costs, 0) - rows[:, None] - columns[None]).clip(-limit, limit)
+        reduced = jnp.where(allowed, costs, 0) - rows[:, None] - columns[None]
+        if self._remainder is not None:
+            reduced += lax.stop_gradient(self._remainder)
+        reduced = reduced.clip(-limit, limit)
         frozen = Dense(jnp.where(allowed, reduced * (-1 / lax.stop_gradient(self.epsilon)), -jnp.inf))
         return GibbsTransition(frozen, (rows, columns), self.epsilon, self.epsilon), faults  # pyright: ignore[reportCallIssue]
 
@@ -113,15 +126,9 @@ class Gibbs(Markov):
             )
         a, b = pooled(masses, lax.stop_gradient((x, y)))
 
-        costs, undefined = pairwise_costs(cost, _tame(x, a), _tame(y, b))
-        message = (
-            "The points are too far from the origin for float32, and a Gibbs cost cannot be assumed to "
-            "ignore a shift. Subtract a common centre from both snapshots, or use float64."
-        )
-        return costs, [
-            Fault(_rounded_away(start, a) | _rounded_away(end, b), Status.precision, message),
-            Fault(undefined, Status.no_derivative, _NO_DERIVATIVE),
-        ]
+        x, y, faults = cost_points(cost, start, end, a, b, self.epsilon)
+        costs, undefined = pairwise_costs(cost, x, y)
+        return costs, [*faults, Fault(undefined, Status.no_derivative, _NO_DERIVATIVE)]
 
 
 def _least(costs: Costs, mass: Array, axis: int) -> Vector:
@@ -129,25 +136,16 @@ def _least(costs: Costs, mass: Array, axis: int) -> Vector:
     return jnp.where(least < jnp.inf, least, 0)
 
 
-def _tame(points: Float[Array, "n d"], mass: Vector) -> Float[Array, "n d"]:
-    """Bring far padding within range."""
-    occupied = mass[:, None] > 0
-    limit = jnp.where(occupied, jnp.abs(lax.stop_gradient(points)), 0).max() * reach(points.dtype) ** 0.5
-    return jnp.where(occupied, points, jnp.clip(points, -limit, limit))
-
-
-def _rounded_away(snapshot: Snapshot, mass: Vector) -> Array:
-    """Whether casting the points lost a noticeable part of the differences between them."""
-    snapshot = lax.stop_gradient(snapshot)
-    rounded = snapshot.sites().points()
-    occupied = mass[:, None] > 0
-    origin = rounded[jnp.argmax(mass)]
-    exact = snapshot.sites(Compensated(origin, jnp.zeros_like(origin))).points()
-    lost = exact - (rounded - origin[None])
-    lost, exact = (
-        jnp.where(occupied, jnp.abs(v - v[jnp.argmax(mass)][None]), 0).max() for v in (lost, exact)
-    )
-    return lost > _MOST_LOST * exact
+def _needed_remainder(costs: Any, epsilon: Any) -> Costs | None:
+    """What rounding took from a NumPy matrix, if even its cheap entries are so large that this matters."""
+    if not isinstance(costs, np.ndarray) or isinstance(epsilon, Tracer):
+        return None
+    with np.errstate(invalid="ignore", over="ignore"):
+        lost = np.nan_to_num(
+            costs - costs.astype(jax.dtypes.canonicalize_dtype(costs.dtype)), posinf=0, neginf=0
+        )
+    cheapest = np.take_along_axis(lost, costs.argmin(axis=1, keepdims=True), axis=1)
+    return jnp.asarray(lost) if np.abs(cheapest).max() > _NEGLIGIBLE * float(epsilon) else None
 
 
 class GibbsTransition(Transition):
@@ -164,7 +162,10 @@ class GibbsTransition(Transition):
         return snapshot
 
     def doubts(self, ends: Ends) -> list[Fault]:
-        return []
+        (mean,) = sums((ends.a * ends.f, ends.b * ends.g))
+        return [
+            Fault(jnp.finfo(mean.dtype).eps * jnp.abs(mean) > _MOST_ROUNDING, Status.precision, _TOO_DEAR)
+        ]
 
     def log_normaliser(self) -> Scalar:
         return jnp.zeros_like(self.epsilon)

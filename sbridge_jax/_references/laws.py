@@ -105,6 +105,10 @@ class SpatialLaw(PathLaw):
     """A path that moves continuously through space."""
 
     @abc.abstractmethod
+    def finest_spread(self) -> Scalar:
+        """Of the noise over the whole interval, along an axis."""
+
+    @abc.abstractmethod
     def log_density(self, ends: Ends, moment: Moment, points: Cloud) -> Float[Array, " k"]: ...
 
     @abc.abstractmethod

@@ -48,8 +48,8 @@ class Problem(NamedTuple):
             *(each.checked(name) for each, name in zip(self.snapshots, self.names, strict=True)), strict=True
         )
         reference, reference_faults = self.reference.checked()
-        times, time_fault = checked_times(self.times)
-        faults = [*(fault for faults in found for fault in faults), *reference_faults, time_fault]
+        times, time_faults = checked_times(self.times)
+        faults = [*(fault for faults in found for fault in faults), *reference_faults, *time_faults]
         message = "Soft's penalty must be positive."
         faults += [
             Fault(~(each > 0), Status.invalid_option, message) for each in jax.tree.leaves(self.penalties)

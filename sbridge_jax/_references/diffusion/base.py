@@ -18,10 +18,6 @@ class Diffusion(SpatialLaw, MarkovLaw):
     """A transition whose paths are continuous, with the noise √ε dW."""
 
     @abc.abstractmethod
-    def finest_spread(self) -> Scalar:
-        """Of a free step, along an axis."""
-
-    @abc.abstractmethod
     def log_factor(self, ends: Ends, moment: Moment, points: Cloud, forward: bool) -> Float[Array, " k"]:
         """The log of the factor that evolves forward from the start, or backward from the end."""
 

@@ -17,6 +17,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from ..._inputs.conversion import as_float, as_parameter
 from ..._inputs.failures import Fault
+from ..._inputs.limits import MAX_BYTES
 from ..._inputs.sites import Sites
 from ..._inputs.snapshots import Cloud, Grid, Snapshot
 from ..._inputs.times import Moment
@@ -27,7 +28,7 @@ from ..._kernels.walk import Layout
 from ..._numerics.arrays import Scalar, Vector
 from ..._numerics.compensated import Compensated
 from ..._numerics.logs import reach
-from ..base import Segment, checked_positive, moments, unknown_sizes
+from ..base import Segment, checked_positive, moments, rounded_away, unknown_sizes
 from ..laws import Advanced, Ends, Transition, Trip
 from ..markov import Markov
 from . import killed
@@ -49,9 +50,10 @@ class Brownian(Markov):
         potential: a rate V at which paths are killed, per time, in each cell of the one even grid that the
             snapshots share. Paths avoid where it is high. It may be negative, and `inf` is a wall. Beyond
             the grid it keeps the value at the edge.
-        resolution: the time steps and lattice under a potential. By default they are chosen from the values,
-            which under `jit`, `vmap` or `grad` are unknown: see `resolution`.
-        max_terms: the most terms that one apply of the kernel may add up under a potential.
+        walls: whether the outer edges of that grid reflect, so that no path leaves it.
+        resolution: the time steps and lattice under a potential or walls. By default they are chosen from the
+            values, which under `jit`, `vmap` or `grad` are unknown: see `resolution`.
+        max_terms, max_bytes: the most work in one apply of the kernel, and the most memory, under either.
 
     >>> bridge = sb.solve([sb.Cloud([0.0]), sb.Cloud([3.0])], sb.Brownian(0.5), times=[0, 2])
     >>> round(float(bridge.cost), 4)  # the action, 3² / (2 · 2)
@@ -60,15 +62,26 @@ class Brownian(Markov):
 
     epsilon: Scalar
     potential: Float[Array, "..."] | None
+    walls: bool = eqx.field(static=True)
     resolution: tuple[Layout, ...] | None = eqx.field(static=True)
     max_terms: float | int = eqx.field(static=True)
+    max_bytes: float | int = eqx.field(static=True)
     symmetric: ClassVar[bool] = True
 
     def __init__(
-        self, epsilon: Any, potential: Any = None, *, resolution: Any = None, max_terms: Any = 4e9
+        self,
+        epsilon: Any,
+        potential: Any = None,
+        *,
+        walls: bool = False,
+        resolution: Any = None,
+        max_terms: Any = 4e9,
+        max_bytes: Any = MAX_BYTES,
     ) -> None:
         self.epsilon = as_parameter(epsilon, "epsilon")
+        self.walls = walls
         self.max_terms = max_terms
+        self.max_bytes = max_bytes
         self.potential = None if potential is None else jnp.asarray(as_float(potential, "potential"))
         self.resolution = None if resolution is None else killed.as_layouts(resolution)
 
@@ -82,29 +95,36 @@ class Brownian(Markov):
 
     @property
     def has_sizes(self) -> bool:
-        return self.potential is not None
+        return self.walls or self.potential is not None
+
+    def _killing(self, snapshots: Sequence[Snapshot]) -> Float[Array, "..."]:
+        nothing = jnp.zeros(snapshots[0].mass.shape, self.epsilon.dtype)
+        return nothing if self.potential is None else self.potential
 
     def choose_sizes(self, snapshots: Sequence[Snapshot], durations: Vector, spare: Any = None) -> Any:
-        assert self.potential is not None
+        potential = self._killing(snapshots)
         layouts = self.resolution
         if layouts is None:
             if isinstance(durations, Tracer):
-                raise unknown_sizes("Under a potential, Brownian")
-            layouts = killed.layouts(snapshots, self.potential, self.epsilon, durations, spare)
-        killed.check_size(layouts, snapshots, self.potential, self.max_terms)
+                raise unknown_sizes("Under a potential or walls, Brownian")
+            layouts = killed.layouts(snapshots, potential, self.walls, self.epsilon, durations, spare)
+        killed.check_size(layouts, snapshots, potential, self.max_terms, self.max_bytes)
         return layouts
 
     def connect(self, pair: Segment, closed: bool) -> tuple[Transition, list[Fault]]:
         start, end = pair.snapshots
         duration = pair.durations[0]
-        if self.potential is not None:
-            return killed.connect(start, end, self.potential, self.epsilon, duration, pair.sizes[0])
+        if self.has_sizes:
+            return killed.connect(
+                start, end, self._killing(pair.snapshots), self.walls, self.epsilon, duration, pair.sizes[0]
+            )
         geometry = lax.stop_gradient((start.sites(), end.sites()))
         if start.dimension != end.dimension:
             raise ValueError(f"The snapshots differ in dimension: {start.dimension} and {end.dimension}.")
         a, b = pooled(lax.stop_gradient((start.probabilities(), end.probabilities())), geometry)
-        origin, x_variance = moments(start, a)
-        target, y_variance = moments(end, b) if closed else (origin, x_variance)
+        spreads = moments(start, a), moments(end, b)
+        origin, x_variance = spreads[0]
+        target, y_variance = spreads[1] if closed else spreads[0]
         shift = target.minus(origin)
         temperature = self.epsilon * duration
 
@@ -117,9 +137,12 @@ class Brownian(Markov):
             (own[1] + y.total(lambda y, v: v * y + v**2 / 2, shift)) / duration,
         )
         kernel, frozen = at(temperature), if_held(at(lax.stop_gradient(temperature)))
-        return BrownianTransition(
+        transition = BrownianTransition(
             kernel, frozen, offsets, self.epsilon, temperature, origin, shift, stretch
-        ), []
+        )
+        return transition, [
+            rounded_away(list(zip(pair.snapshots, spreads, strict=True)), jnp.sqrt(temperature))
+        ]
 
 
 def balanced(

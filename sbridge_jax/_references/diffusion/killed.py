@@ -13,7 +13,8 @@ from scipy import sparse
 from scipy.sparse import csgraph
 
 from ..._inputs.conversion import repair
-from ..._inputs.failures import Fault, Status, TooLarge
+from ..._inputs.failures import Fault, Status
+from ..._inputs.limits import TooLarge, check_memory
 from ..._inputs.snapshots import Grid, Snapshot
 from ..._kernels.walk import Field, Layout, Walk
 from ..._numerics.arrays import Flag, Scalar, Vector
@@ -51,9 +52,13 @@ def as_layouts(resolution: Any) -> tuple[Layout, ...]:
 def _grid(snapshots: Sequence[Snapshot], potential: Field) -> Grid:
     for snapshot in snapshots:
         if not isinstance(snapshot, Grid):
-            raise ValueError("A potential needs every snapshot to be a Grid. Bin the points into its cells.")
+            raise ValueError(
+                "A potential or walls need every snapshot to be a Grid. Bin the points into its cells."
+            )
         if snapshot.mass.shape != potential.shape:
-            raise ValueError(f"potential has shape {potential.shape}, but a grid has {snapshot.mass.shape}.")
+            raise ValueError(
+                f"The potential or the first grid has shape {potential.shape}, but a grid has {snapshot.mass.shape}."
+            )
     assert isinstance(snapshots[0], Grid)
     return snapshots[0]
 
@@ -70,7 +75,7 @@ class _Needs(NamedTuple):
     def most_steps(self, split: int) -> Scalar:
         return (self.noise.min() * split / _SPREAD) ** 2
 
-    def met_by(self, layout: Layout) -> Flag:
+    def met_by(self, layout: Layout, walls: bool) -> Flag:
         steps, longest, margin, split = layout
         noise = self.noise * split
         wanted = jnp.minimum(self.steps, self.most_steps(split))
@@ -78,10 +83,10 @@ class _Needs(NamedTuple):
             (noise.min() >= _LEAST_SPREAD * math.sqrt(steps))
             & (2.5 * steps >= jnp.maximum(wanted, jnp.minimum(self.steps, _FEWEST_STEPS)))
             & (longest >= _SHORTFALL * _STEP_REACH * noise.max() / math.sqrt(steps))
-            & (margin >= _SHORTFALL * _MARGIN * noise.max())
+            & (layout.reflects if walls else margin >= _SHORTFALL * _MARGIN * noise.max())
         )
 
-    def layout(self, distance: float, slack: float) -> Layout:
+    def layout(self, distance: float, slack: float, walls: bool) -> Layout:
         """For paths of up to `distance` cells along an axis. The noise may change by the factor `slack`."""
         low = float(self.noise.min()) / slack
         high = float(self.noise.max()) * slack
@@ -89,7 +94,7 @@ class _Needs(NamedTuple):
         split = math.ceil(min(_SPREAD * math.sqrt(min(wanted + 1, _FEWEST_STEPS)) / max(low, 1e-12), 1e9)) | 1
         steps = 2 * max(1, min(math.ceil(wanted / 2), int((low * split / _SPREAD) ** 2 / 2)))
         longest = split * (_STEP_REACH * high / math.sqrt(steps) + 1.2 * distance / steps)
-        return Layout(steps, math.ceil(longest), math.ceil(_MARGIN * high * split), split)
+        return Layout(steps, math.ceil(longest), 0 if walls else math.ceil(_MARGIN * high * split), split)
 
 
 @jax.jit
@@ -126,20 +131,29 @@ def _longest_way(open_cells: np.ndarray) -> float:
 
 
 def layouts(
-    snapshots: Sequence[Snapshot], potential: Field, epsilon: Scalar, durations: Vector, spare: Any
+    snapshots: Sequence[Snapshot],
+    potential: Field,
+    walls: bool,
+    epsilon: Scalar,
+    durations: Vector,
+    spare: Any,
 ) -> tuple[Layout, ...]:
     """One for each interval, from concrete values."""
     needs = [_needs(_grid(snapshots, potential), potential, epsilon, duration) for duration in durations]
-    if isinstance(spare, tuple) and all(need.met_by(old) for need, old in zip(needs, spare, strict=True)):
+    if isinstance(spare, tuple) and all(
+        need.met_by(old, walls) for need, old in zip(needs, spare, strict=True)
+    ):
         return spare
     # A path goes round whatever would cost it more than any detour, so that counts as a wall.
     heights = np.asarray(potential, float) - min(float(potential.min()), 1e30)
     ridges = heights * float(durations.max()) > max(heights.shape) ** 3 / float(needs[0].noise.min()) ** 2
     distance = max(*potential.shape, _longest_way(~ridges) if ridges.any() else 0)
-    return tuple(need.layout(float(distance), 1.0 if spare is None else 1.15) for need in needs)
+    return tuple(need.layout(float(distance), 1.0 if spare is None else 1.15, walls) for need in needs)
 
 
-def check_size(chosen: Sequence[Layout], snapshots: Sequence[Snapshot], potential: Field, most: Any) -> None:
+def check_size(
+    chosen: Sequence[Layout], snapshots: Sequence[Snapshot], potential: Field, most: Any, max_bytes: Any
+) -> None:
     _grid(snapshots, potential)
     if len(chosen) != len(snapshots) - 1:
         raise ValueError(f"resolution is for {len(chosen) + 1} snapshots, but there are {len(snapshots)}.")
@@ -148,10 +162,18 @@ def check_size(chosen: Sequence[Layout], snapshots: Sequence[Snapshot], potentia
             f"Under this potential the kernel would add up {terms:.2g} terms, more than max_terms = "
             f"{most:.2g}. Use cells nearer in size to a quarter of √(epsilon · duration), or raise the limit."
         )
+    numbers = max(layout.numbers(potential.shape) for layout in chosen)
+    check_memory(numbers, potential.dtype, max_bytes, "Use fewer cells, or a smaller epsilon")
 
 
 def connect(
-    start: Snapshot, end: Snapshot, potential: Field, epsilon: Scalar, duration: Scalar, layout: Layout
+    start: Snapshot,
+    end: Snapshot,
+    potential: Field,
+    walled: bool,
+    epsilon: Scalar,
+    duration: Scalar,
+    layout: Layout,
 ) -> tuple[KilledTransition, list[Fault]]:
     grid = _grid([start, end], potential)
     noise = jnp.sqrt(epsilon * duration)
@@ -169,9 +191,9 @@ def connect(
         Fault(
             ~(even.all() & grid.matches(_grid([end], potential))),
             Status.invalid_points,
-            "A potential needs every snapshot on one grid, with evenly spaced axes.",
+            "A potential or walls need every snapshot on one grid, with evenly spaced axes.",
         ),
-        Fault(~_needs(grid, potential, epsilon, duration).met_by(layout), Status.resolution, _COARSE),
+        Fault(~_needs(grid, potential, epsilon, duration).met_by(layout, walled), Status.resolution, _COARSE),
     ]
     least = jnp.nan_to_num(lax.stop_gradient(potential).min(), posinf=0)
     killing = (jnp.where(walls, least, potential) - least) * (duration / layout.steps)

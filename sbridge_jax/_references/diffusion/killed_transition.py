@@ -15,7 +15,7 @@ from ..._inputs.sites import Sites, cell_edges
 from ..._inputs.snapshots import Cloud, Grid, Snapshot
 from ..._inputs.times import Moment
 from ..._kernels.logsum import with_mass
-from ..._kernels.walk import Field, Walk, move, tolls
+from ..._kernels.walk import Field, Route, Walk, folded, move, tolls
 from ..._numerics.arrays import Scalar, Vector, choose, dot
 from ..._numerics.compensated import Compensated
 from ..._numerics.logs import LOG_ZERO, log_mass, reach
@@ -24,6 +24,7 @@ from ..._numerics.tiles import map_tiles
 from ..laws import Advanced, Ends, Trip
 from .base import Diffusion, pinned_step
 
+_ON_THE_WALL = 1e-3  # of a node: more than rounding
 _SOLID = 10.0  # a path keeps out of a node that kills this much in a step
 
 _STRAINED = (
@@ -70,7 +71,7 @@ class KilledTransition(Diffusion):
     def _carry(self, field: Field, length: Scalar, reverse: bool = False) -> Field:
         moves = list(enumerate(self.kernel.log_weights(length, 2 * self.kernel.layout.reach)))
         for axis, weights in reversed(moves) if reverse else moves:
-            field = move(field, axis, weights)
+            field = move(field, axis, weights, self.kernel.layout)
         return field
 
     def _spread(self, fraction: Scalar, log_weight: Vector) -> Field:
@@ -110,8 +111,10 @@ class KilledTransition(Diffusion):
         walls = self.kernel.killing == jnp.inf
         window = (2 * radius + 1,) * dimension
         killing = jnp.where(walls, 0, self.kernel.killing) * length
-        field = jnp.pad(field - killing / 2, radius, constant_values=LOG_ZERO)
-        heights = jnp.pad(jnp.where(walls, jnp.inf, killing), radius, "edge")
+        layout = self.kernel.layout
+        beyond = {} if layout.reflects else {"constant_values": LOG_ZERO}
+        field = jnp.pad(field - killing / 2, radius, layout.padding("constant"), **beyond)
+        heights = jnp.pad(jnp.where(walls, jnp.inf, killing), radius, layout.padding("edge"))
         variances = self.kernel.spreads**2 * length
         last = jnp.array(walls.shape) - 1
 
@@ -141,9 +144,14 @@ class KilledTransition(Diffusion):
         return spread + (jnp.log(jnp.abs(self.spacings)).sum() + floor if forward else -floor)
 
     def log_density(self, ends: Ends, moment: Moment, points: Cloud) -> Float[Array, " k"]:
-        return self.log_factor(ends, moment, points, True) + self.log_factor(ends, moment, points, False)
+        value = self.log_factor(ends, moment, points, True) + self.log_factor(ends, moment, points, False)
+        if not self.kernel.layout.reflects:
+            return value
+        lengths = jnp.array(self.kernel.killing.shape, value.dtype)[None]
+        gaps = jnp.abs(self._in_nodes(points).points() + 0.5 - lengths / 2) - lengths / 2
+        return jnp.where((gaps > _ON_THE_WALL).any(axis=1), -jnp.inf, value)
 
-    def route(self, key: PRNGKeyArray, ends: Ends, rows: Int[Array, " num"]) -> tuple[Draw, Array]:
+    def route(self, key: PRNGKeyArray, ends: Ends, rows: Int[Array, " num"]) -> tuple[Draw, Route]:
         return self.kernel.routes(key, rows, ends.g + log_mass(ends.b))
 
     def advance(self, key: PRNGKeyArray, trip: Trip, state: Array, before: Moment, now: Moment) -> Advanced:
@@ -152,14 +160,18 @@ class KilledTransition(Diffusion):
         solid = self.kernel.killing > _SOLID
         step = jnp.floor(now.passed * steps).clip(0, steps - 1)
         earlier, passed = (jnp.maximum(moment.passed * steps - step, 0) for moment in (before, now))
-        flat = lax.dynamic_slice_in_dim(trip.route, step.astype(jnp.int32) * dimension, dimension + 1)
+        first = step.astype(jnp.int32) * dimension
+        flat = lax.dynamic_slice_in_dim(trip.route.nodes, first, dimension + 1)
+        moves = lax.dynamic_slice_in_dim(trip.route.moves, first, dimension)
         nodes = jnp.stack(jnp.unravel_index(flat, solid.shape), axis=2)
-        corners = nodes.astype(state.dtype)
+        corners = jnp.cumsum(jnp.concatenate([nodes[:1], moves]), axis=0).astype(state.dtype)
         state = pinned_step(key, state, Moment(earlier, 1 - earlier), Moment(passed, 1 - passed))
         free = corners[0] + passed * (corners[-1] - corners[0]) + state * self.kernel.spreads[None]
         # Where that might touch a wall the path keeps to the step's own moves, which do not.
         shares = (passed * dimension - jnp.arange(dimension, dtype=passed.dtype)).clip(0, 1)
         safe = corners[0] + (shares[:, None, None] * jnp.diff(corners, axis=0)).sum(axis=0)
+        if self.kernel.layout.reflects:
+            free, safe = (folded(each, jnp.array(solid.shape, each.dtype)[None]) for each in (free, safe))
         touched = jnp.concatenate([nodes, jnp.round(free).astype(nodes.dtype)[None]])
         position = jnp.where(
             _any_within(solid, touched.min(axis=0), touched.max(axis=0))[:, None], safe, free

@@ -11,7 +11,7 @@ from jax import lax
 from jax.scipy.linalg import cho_solve, solve_triangular
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from ..._inputs.conversion import as_float, as_parameter, repair
+from ..._inputs.conversion import as_coordinates, as_float, as_parameter, repair
 from ..._inputs.failures import Fault, Status
 from ..._inputs.sites import Scatter, Sites
 from ..._inputs.snapshots import Cloud, Grid, Snapshot
@@ -22,9 +22,9 @@ from ..._kernels.gaussian.base import Gaussian
 from ..._kernels.gaussian.choice import gaussian, if_held
 from ..._kernels.gaussian.entries import log_gaussian
 from ..._numerics.arrays import Scalar, Vector, dot
-from ..._numerics.compensated import Compensated
+from ..._numerics.compensated import Compensated, affine
 from ..._numerics.logs import reach
-from ..base import Segment, checked_positive, moments
+from ..base import MOST_LOST, Segment, checked_positive, is_far, moments, rounded_away
 from ..laws import Advanced, Ends, Trip
 from ..markov import Markov
 from .base import Diffusion
@@ -36,6 +36,14 @@ PerAxis = Float[Array, " d"]
 
 _DOUBLINGS = 32
 _LEAST_PIVOT = 1e3  # machine epsilons, which leaves three digits in the narrowest direction
+
+_STRETCHED = (
+    "matrix stretches space too much over this time for this precision. Use float64, or closer times."
+)
+_COARSE_DRIFT = (
+    "The snapshots are too far from the origin for a matrix and an offset that jit, vmap or grad has rounded "
+    "to float32. Subtract a common centre from the snapshots, and give the drift about it, or use float64."
+)
 
 
 class OrnsteinUhlenbeck(Markov):
@@ -55,6 +63,7 @@ class OrnsteinUhlenbeck(Markov):
     epsilon: Scalar
     matrix: Float[Array, "..."]
     offset: Float[Array, "..."]
+    _remainders: tuple[Float[Array, "..."], Float[Array, "..."]] = eqx.field(repr=False)
     symmetric: ClassVar[bool] = False
 
     def __init__(self, epsilon: Any, matrix: Any = 0.0, offset: Any = 0.0) -> None:
@@ -62,6 +71,11 @@ class OrnsteinUhlenbeck(Markov):
         self.matrix, self.offset = (
             as_parameter(value, name) if type(value) in (int, float) else jnp.asarray(as_float(value, name))
             for name, value in (("matrix", matrix), ("offset", offset))
+        )
+        # As float32, so that they never choose the dtype.
+        self._remainders = (
+            as_coordinates(matrix, "matrix").remainder.astype(jnp.float32),
+            as_coordinates(offset, "offset").remainder.astype(jnp.float32),
         )
 
     def checked(self) -> tuple["OrnsteinUhlenbeck", list[Fault]]:
@@ -88,7 +102,11 @@ class OrnsteinUhlenbeck(Markov):
                 f"shape {self.matrix.shape} and an offset of shape {self.offset.shape}."
             )
         diagonal = self.matrix.ndim < 2 or d == 1
-        matrix = self.matrix if self.matrix.ndim == 2 else jnp.diag(jnp.broadcast_to(self.matrix, d))
+        matrix, matrix_rest = (
+            part if part.ndim == 2 else jnp.diag(jnp.broadcast_to(part, d))
+            for part in (self.matrix, self._remainders[0])
+        )
+        offset = Compensated(*(jnp.broadcast_to(part, d) for part in (self.offset, self._remainders[1])))
         trial = _Flow.over(*lax.stop_gradient((matrix, duration))).covariance
         pivots = jnp.diag(jnp.linalg.cholesky(trial)) ** 2 / jnp.diag(trial)
         sound = (pivots > _LEAST_PIVOT * jnp.finfo(trial.dtype).eps).all() & (
@@ -98,8 +116,9 @@ class OrnsteinUhlenbeck(Markov):
         flow = _Flow.over(matrix, duration)
 
         a, b = pooled(lax.stop_gradient((start.probabilities(), end.probabilities())), geometry)
-        origin, target = moments(start, a)[0], moments(end, b)[0]
-        wind = dot(matrix, origin.rounded) + self.offset + dot(matrix, origin.remainder)
+        spreads = moments(start, a), moments(end, b)
+        origin, target = spreads[0][0], spreads[1][0]
+        wind = affine(Compensated(matrix, matrix_rest), origin, offset)
         miss = target.minus(origin) - dot(flow.integral, wind)
         limit = lax.stop_gradient(jnp.sqrt(self.epsilon * duration)) * reach(a.dtype)
         x, y = (
@@ -120,16 +139,24 @@ class OrnsteinUhlenbeck(Markov):
             at = functools.partial(_in_noise_units, sources, sinks.map(jnp.add, pull))
             own = (-linear[0], -linear[1])
             offsets = (jnp.zeros_like(a), jnp.zeros_like(b))
-        message = (
-            "matrix stretches space too much over this time for this precision. Use float64, or closer times."
-        )
         motion = _Motion(matrix, wind, dot(whiten.T, pull), duration, self.epsilon, diagonal)
         temperature = self.epsilon * duration
         frozen = if_held(at(lax.stop_gradient(temperature) / duration))
         transition = LinearTransition(
             at(self.epsilon), frozen, offsets, self.epsilon, temperature, motion, origin, x, y, own
         )
-        return transition, [Fault(~sound, Status.precision, message)]
+        noise = jnp.sqrt(self.epsilon * jnp.diag(trial).min())
+        # Far from the origin the wind is a small difference of large terms.
+        doubt = (
+            dot(Compensated(matrix, matrix_rest).uncertainty(), jnp.abs(origin.rounded))
+            + offset.uncertainty()
+        )
+        blown = is_far(spreads[0]).any() & (dot(jnp.abs(flow.integral), doubt) > MOST_LOST * noise).any()
+        return transition, [
+            Fault(~sound, Status.precision, _STRETCHED),
+            Fault(blown & (matrix != 0).any(), Status.precision, _COARSE_DRIFT),
+            rounded_away(list(zip(pair.snapshots, spreads, strict=True)), noise),
+        ]
 
 
 def _in_noise_units(x: Sites, y: Sites, epsilon: Scalar) -> Gaussian:

@@ -28,7 +28,7 @@ from ..._solver.systems.base import Potentials
 from ..._solver.systems.chain import Chain, ChainSystem, Factors
 from ..._solver.systems.marginals import Marginal, Matched
 from ..._solver.systems.path import Path
-from ..base import Posed, Reference, Segment, Solved, checked_positive, moments
+from ..base import Posed, Reference, Segment, Solved, checked_positive, moments, rounded_away
 from ..laws import Ends, Interval, SpatialLaw
 from ..unbalanced.soft import at_best_total, soft_marginals, unequal_totals
 from . import splines
@@ -125,6 +125,7 @@ class InertialLaw(SpatialLaw):
     """One interval of a solved chain. Its kernel is the plan, divided by the two masses."""
 
     course: eqx.AbstractVar[Course]
+    epsilon: eqx.AbstractVar[Scalar]
 
     @property
     @abc.abstractmethod
@@ -152,6 +153,9 @@ class InertialLaw(SpatialLaw):
         """KL from free motion forward and backward, ∫μ log μ at both ends, and ∫ρ log ρ at the start."""
         raise ValueError(NO_PHASE_SPACE)
 
+    def finest_spread(self) -> Scalar:
+        return _pinned_spread(self.epsilon, self.course.duration)
+
     def doubts(self, ends: Ends) -> list[Fault]:
         return []
 
@@ -165,6 +169,11 @@ class InertialLaw(SpatialLaw):
     def marginal(self, ends: Ends, moment: Moment, grid: Grid) -> tuple[Float[Array, "..."], list[Fault]]:
         cells: Any = self.course.relative(grid, moment)
         return self.read(moment, lambda law: law.cell_masses(cells)), []
+
+
+def _pinned_spread(epsilon: Scalar, duration: Scalar) -> Scalar:
+    """Of the end of a step, given its start and both of its velocities."""
+    return jnp.sqrt(epsilon * duration**3 / 12)
 
 
 NO_PHASE_SPACE = "This needs the law in phase space, which ThreePoint does not have. Use sb.Inertial."
@@ -225,6 +234,9 @@ class WithInertia(Reference):
             marginals = soft_marginals(segment, model.frame.masses, model.offsets(), self.epsilon)
             chain = dataclasses.replace(chain, marginals=marginals)
             faults.append(unequal_totals(segment))
+        parts = zip(segment.snapshots, model.frame.masses, strict=True)
+        noise = _pinned_spread(self.epsilon, segment.durations.min())
+        faults.append(rounded_away([(each, moments(each, mass)) for each, mass in parts], noise))
         summary = model.frame.summary(model.bending)
         temperature = self.epsilon * segment.durations.mean() ** 3
         system = ChainSystem(chain=chain, power=power_of(temperature), summary=summary)  # pyright: ignore[reportCallIssue]
@@ -260,7 +272,10 @@ def _on_targets(
     model: Model, marginals: Sequence[Marginal], potentials: Potentials
 ) -> tuple[Model, Potentials]:
     """The same paths, as if the marginals that they have were the snapshots."""
-    targets = [marginal.target(each) for marginal, each in zip(marginals, potentials, strict=True)]
+    targets = [
+        marginal.target(each).floored(marginal.mass)
+        for marginal, each in zip(marginals, potentials, strict=True)
+    ]
     masses = tuple(target.mass for target in targets)
     model = eqx.tree_at(
         lambda m: (m.chain.marginals, m.frame.masses), model, (tuple(map(Matched, masses)), masses)

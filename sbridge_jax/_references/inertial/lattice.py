@@ -13,7 +13,8 @@ from jax.core import Tracer
 from jaxtyping import Array, Float
 
 from ..._inputs.conversion import as_parameter
-from ..._inputs.failures import Fault, Status, TooLarge
+from ..._inputs.failures import Fault, Status
+from ..._inputs.limits import MAX_BYTES, TooLarge, check_memory
 from ..._inputs.sites import Lattice
 from ..._inputs.snapshots import Grid, Snapshot
 from ..._jax import control
@@ -34,6 +35,7 @@ from .phase_law import PhaseLaw, Side
 _SPACING, _STRETCH = 1.35, 1.2
 _NOISE_REACH = 4.5  # standard deviations
 _TAIL = 1e-4  # the share of a snapshot's mass and variance that the lattices need not reach
+_COPIES = 8  # of each message, that a solve holds at once
 _OBJECTIVES = {"path": Path, "pairwise": Pairwise}
 
 _TOO_NARROW = (
@@ -55,6 +57,7 @@ class Inertial(WithInertia):
         resolution: the numbers of velocities and of middle nodes on each axis. By default they are chosen
             from the values, which under `jit`, `vmap` or `grad` are unknown: see `resolution`.
         max_terms: the most terms that a sweep may add up.
+        max_bytes: the most memory that a solve may need.
 
     >>> points = [sb.Cloud([0.0]), sb.Cloud([1.0]), sb.Cloud([0.0])]
     >>> mean, covariance = sb.solve(points, sb.Inertial(0.1), times=[0, 1, 2]).velocity_moments(0.0)
@@ -66,9 +69,16 @@ class Inertial(WithInertia):
     objective: str = eqx.field(static=True)
     resolution: tuple[int, int] | None = eqx.field(static=True)
     max_terms: float | int = eqx.field(static=True)
+    max_bytes: float | int = eqx.field(static=True)
 
     def __init__(
-        self, epsilon: Any, *, objective: str = "path", resolution: Any = None, max_terms: Any = 5e10
+        self,
+        epsilon: Any,
+        *,
+        objective: str = "path",
+        resolution: Any = None,
+        max_terms: Any = 5e10,
+        max_bytes: Any = MAX_BYTES,
     ) -> None:
         if objective not in _OBJECTIVES:
             raise ValueError(f'objective must be "path" or "pairwise", not {objective!r}.')
@@ -79,7 +89,10 @@ class Inertial(WithInertia):
             if len(resolution) != 2 or min(resolution) < 4:
                 raise ValueError(f"resolution must be two counts of at least 4, not {resolution}.")
         self.epsilon = as_parameter(epsilon, "epsilon")
-        self.objective, self.resolution, self.max_terms = objective, resolution, max_terms
+        self.objective = objective
+        self.resolution = resolution
+        self.max_terms = max_terms
+        self.max_bytes = max_bytes
 
     def choose_sizes(
         self, snapshots: Sequence[Snapshot], durations: Vector, spare: Any = None
@@ -102,6 +115,8 @@ class Inertial(WithInertia):
                 f"max_terms = {self.max_terms:.2g}. Use sb.ThreePoint or a larger epsilon, or raise the "
                 "limit."
             )
+        numbers = _numbers(snapshots, *resolution)
+        check_memory(numbers, self.epsilon.dtype, self.max_bytes, "Use fewer sites or a larger epsilon")
         return resolution
 
     def model(
@@ -197,6 +212,17 @@ def _terms(snapshots: Sequence[Snapshot], velocities: int, nodes: int) -> float:
         )
         total += float(velocities) ** d * (4 * to_middle + 2 * d * velocities * nodes**d)
     return total
+
+
+def _numbers(snapshots: Sequence[Snapshot], velocities: int, nodes: int) -> float:
+    """About how many a solve holds at once."""
+    d = snapshots[0].dimension
+    sizes = [snapshot.mass.size for snapshot in snapshots]
+    messages = _COPIES * sum(sizes) * float(velocities) ** d
+    if all(isinstance(snapshot, Grid) for snapshot in snapshots):
+        longest = max(max(snapshot.mass.shape) for snapshot in snapshots)
+        return messages + _COPIES * max(longest, nodes) * float(velocities)
+    return messages + _COPIES * float(nodes * velocities) ** d
 
 
 def _log_mass_at_rest(steps: Sequence[Phase]) -> Scalar:

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from ..._inputs.conversion import as_parameter
-from ..._inputs.failures import Fault, TooLarge
+from ..._inputs.failures import Fault
+from ..._inputs.limits import MAX_BYTES, TooLarge, check_memory
 from ..._inputs.snapshots import Snapshot
 from ..._inputs.times import Moment
 from ..._jax.alike import Tree
@@ -25,6 +26,8 @@ from . import splines
 from .base import Course, Frame, InertialLaw, Model, WithInertia
 from .mixture import Mixture
 
+_COPIES = 8  # of each matrix over two snapshots, that a solve holds at once
+
 
 class ThreePoint(WithInertia):
     """Inertial particles in any dimension, with no lattice of velocities.
@@ -37,6 +40,7 @@ class ThreePoint(WithInertia):
     Args:
         epsilon: the diffusion of the velocity, in length² per time³.
         max_terms: the most triples of points that a sweep may visit. It holds only pairs.
+        max_bytes: the most memory that a solve or a readout may need.
 
     >>> clouds = [sb.Cloud([-1.0, 1.0]), sb.Cloud([0.0]), sb.Cloud([-1.0, 1.0])]
     >>> paths = sb.solve(clouds, sb.ThreePoint(0.1)).sample(jax.random.key(0), 10)
@@ -46,10 +50,12 @@ class ThreePoint(WithInertia):
 
     epsilon: Scalar
     max_terms: float | int = eqx.field(static=True)
+    max_bytes: float | int = eqx.field(static=True)
 
-    def __init__(self, epsilon: Any, *, max_terms: Any = 5e10) -> None:
+    def __init__(self, epsilon: Any, *, max_terms: Any = 5e10, max_bytes: Any = MAX_BYTES) -> None:
         self.epsilon = as_parameter(epsilon, "epsilon")
         self.max_terms = max_terms
+        self.max_bytes = max_bytes
 
     def choose_sizes(self, snapshots: Sequence[Snapshot], durations: Vector, spare: Any = None) -> None:
         counts = [1, *(snapshot.mass.size for snapshot in snapshots)]
@@ -59,6 +65,8 @@ class ThreePoint(WithInertia):
                 f"A sweep would visit {terms:.2g} triples of points, more than max_terms = "
                 f"{self.max_terms:.2g}. Subsample, use sb.Inertial in 1 or 2 dimensions, or raise the limit."
             )
+        pairs = sum(counts[k] * other for k in range(1, len(counts)) for other in counts[k + 1 : k + 3])
+        check_memory(_COPIES * float(pairs), self.epsilon.dtype, self.max_bytes, "Subsample")
 
     def model(
         self, snapshots: Sequence[Snapshot], durations: Vector, sizes: Any
@@ -97,6 +105,10 @@ class ThreePointLaw(InertialLaw):
     model: ThreePointModel
     factors: tuple[Factors, ...]
     index: int = eqx.field(static=True)
+
+    @property
+    def epsilon(self) -> Scalar:
+        return self.model.frame.epsilon
 
     @property
     def kernel(self) -> Dense:

@@ -12,7 +12,8 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from scipy.linalg import expm, logm
 
 from ..._inputs.conversion import as_float, as_parameter, repair
-from ..._inputs.failures import Fault, Status, TooLarge
+from ..._inputs.failures import Fault, Status
+from ..._inputs.limits import TooLarge
 from ..._inputs.snapshots import Snapshot, States
 from ..._inputs.times import Moment
 from ..._kernels.dense import Dense, plan_matrix
@@ -67,8 +68,8 @@ class Jumping(Markov):
         return transition, [Fault(~slow, Status.precision, message)]
 
 
-def _square(value: Any, name: str) -> Square:
-    matrix = jnp.asarray(as_float(value, name))
+def _square(value: Any, name: str, masked: float = 0.0) -> Square:
+    matrix = jnp.asarray(as_float(value, name, masked))
     if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1]:
         raise ValueError(f"{name} must be a square matrix, but has shape {matrix.shape}.")
     return matrix
@@ -126,8 +127,10 @@ class Jump(Jumping):
         >>> np.asarray(towns.matrix()[0], float).round(3).tolist()
         [0.0, 0.25, 0.25]
         """
-        distances = _square(distances, "distances")
-        sizes = jnp.ones_like(distances[0]) if sizes is None else jnp.asarray(as_float(sizes, "sizes"))
+        distances = _square(distances, "distances", masked=np.inf)
+        sizes = (
+            jnp.ones_like(distances[0]) if sizes is None else jnp.asarray(as_float(sizes, "sizes", masked=0))
+        )
         if sizes.shape != distances.shape[:1]:
             raise ValueError(f"sizes has shape {sizes.shape}, but there are {len(distances)} regions.")
         return Gravity(max_states, distances, sizes, as_parameter(rate, "rate"), as_parameter(power, "power"))
@@ -143,7 +146,7 @@ class Jump(Jumping):
         [[45.0, 5.0], [10.0, 40.0]]
         """
         _square(counts, "counts")
-        counts = np.asarray(counts, float)
+        counts = np.asarray(as_float(counts, "counts", masked=0), float)
         if not (np.isfinite(counts).all() and (counts >= 0).all() and 0 < duration < np.inf):
             raise ValueError("counts must be finite and non-negative, and duration must be positive.")
         totals = counts.sum(axis=1, keepdims=True)

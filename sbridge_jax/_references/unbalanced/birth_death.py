@@ -13,7 +13,7 @@ from ..._inputs.snapshots import Cloud, Snapshot
 from ..._kernels.base import Summary
 from ..._numerics.arrays import Scalar, Vector, dot
 from ..._numerics.compensated import Compensated
-from ..._numerics.logs import log_mass, tilted
+from ..._numerics.logs import floored_tilt, log_mass, tilted
 from ..._solver.options import INFEASIBLE
 from ..._solver.systems.base import Potentials
 from ..._solver.systems.marginals import Leak
@@ -61,7 +61,8 @@ class BirthDeath(Reference):
         self.births, self.deaths = as_parameter(births, "births"), as_parameter(deaths, "deaths")
         if birthplaces is not None:
             number = type(birthplaces) in (int, float)
-            birthplaces = (as_parameter if number else as_float)(birthplaces, "birthplaces")
+            name = "birthplaces"
+            birthplaces = as_parameter(birthplaces, name) if number else as_float(birthplaces, name, masked=0)
         self.birthplaces = None if birthplaces is None else jnp.asarray(birthplaces)
 
     def learned(self) -> Any:
@@ -122,13 +123,14 @@ class BirthDeath(Reference):
         def read(system: Pair, potentials: Potentials, optimum: Scalar) -> Solved:
             f, g = system.whole(potentials)
             divergence = optimum + dot(a, rows) + dot(b, columns) + jnp.exp(-dying) * jnp.expm1(breeding)
-            onward = kernel.log_apply(g, b)
-            back = kernel.transpose().log_apply(f, a)
-            left, right = deaths.reached * tilted(a, f + onward), births.reached * tilted(b, g + back)
+            leaving = floored_tilt(a, f + kernel.log_apply(g, b))
+            arriving = floored_tilt(b, g + kernel.transpose().log_apply(f, a))
+            left, right = deaths.reached * tilted(a, leaving), births.reached * tilted(b, arriving)
             survivors = left.sum().clip(_FEWEST_SURVIVORS)
-            ends = Ends(-onward, jnp.log(survivors) - back, left / survivors, right / survivors)
+            ends = Ends(f - leaving, jnp.log(survivors) + (g - arriving), left / survivors, right / survivors)
             unbalanced = Unbalanced(
                 totals=(size * survivors,),
+                log_totals=(jnp.log(size * survivors),),
                 deaths=((size * a * deaths.target(f).leaked).reshape(start.mass.shape),),
                 births=((size * b * births.target(g).leaked).reshape(end.mass.shape),),
                 divergences=(size * divergence,),

@@ -71,7 +71,8 @@ def at_best_total(segment: Segment, epsilon: Scalar, per_unit: Scalar) -> tuple[
     gaps = jnp.where(hard.any(), fixed - logs, free)
     total = jnp.exp(logs[0] + gaps[0])
     cost = total * per_unit + dot(weights * jnp.exp(logs), gaps * jnp.exp(gaps) - jnp.expm1(gaps))
-    return Unbalanced((total,) * len(segment.durations)), cost
+    count = len(segment.durations)
+    return Unbalanced((total,) * count, (logs[0] + gaps[0],) * count), cost
 
 
 def pose_soft(connect: Callable[[Segment], tuple[Transition, list[Fault]]], segment: Segment) -> Posed:
@@ -112,7 +113,10 @@ def pose_soft(connect: Callable[[Segment], tuple[Transition, list[Fault]]], segm
         scalings = [potentials]
         if chain is not None:
             scalings = [(factors.start[:, 0], factors.end[:, 0]) for factors in chain.factors(potentials)]
-        targets = [marginal.target(each) for marginal, each in zip(marginals, potentials, strict=True)]
+        targets = [
+            marginal.target(each).floored(marginal.mass)
+            for marginal, each in zip(marginals, potentials, strict=True)
+        ]
         intervals = tuple(
             Interval(transition, Ends(f - start.log_tilt, g - end.log_tilt, start.mass, end.mass))
             for transition, (f, g), start, end in zip(

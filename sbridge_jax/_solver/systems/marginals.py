@@ -16,7 +16,7 @@ from jax import lax
 from ..._kernels.base import Summary
 from ..._kernels.sweeper import Answer, Rows, map_sites
 from ..._numerics.arrays import Scalar, Vector, dot
-from ..._numerics.logs import LOG_ZERO, headroom, log_mass, tilted, unit_mass
+from ..._numerics.logs import LOG_ZERO, floored_tilt, headroom, log_mass, tilted, unit_mass
 from ..._numerics.reductions import largest, total
 
 # Ratios are near 1 at a solution. The bound keeps the derivatives of a failed solve finite.
@@ -34,6 +34,13 @@ class Target(NamedTuple):
     def untilted(self, potential: Vector, power: Scalar) -> Vector:
         """The potential that goes with this mass in place of the snapshot's. Both are over `power`."""
         return potential if isinstance(self.log_tilt, float) else potential - self.log_tilt / power
+
+    def floored(self, given: Vector) -> "Target":
+        """With no site's share of the `given` mass lost to underflow. See `floored_tilt`."""
+        if isinstance(self.log_tilt, float):
+            return self
+        log_tilt = floored_tilt(given, self.log_tilt)
+        return self._replace(mass=tilted(given, log_tilt), log_tilt=log_tilt)
 
     def ratio(self, moved: Vector) -> Vector:
         """What must be 1, given the marginal over `mass`."""
