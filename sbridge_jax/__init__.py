@@ -9,7 +9,9 @@ from ._bridge.inertial import InertialBridge
 from ._inputs.failures import BridgeError, Status
 from ._inputs.snapshots import Cloud, Grid, Soft
 from ._learn.divergence import divergence
-from ._learn.evidence import Flows, Holdout, NoDrift
+from ._learn.evidence.flows import Flows
+from ._learn.evidence.holdout import Holdout
+from ._learn.evidence.no_drift import NoDrift
 from ._learn.fit import Fit, fit
 from ._references.diffusion.brownian import Brownian
 from ._references.diffusion.linear import OrnsteinUhlenbeck

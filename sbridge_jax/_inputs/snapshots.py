@@ -49,6 +49,9 @@ class Snapshot(eqx.Module):
         """The probability density at `points`, or NaN if there is no such thing."""
         return jnp.full_like(points.mass, jnp.nan)
 
+    def with_mass(self, mass: Float[Array, " n"]) -> "Snapshot":
+        return eqx.tree_at(lambda snapshot: snapshot.mass, self, mass.reshape(self.mass.shape))
+
     def probabilities(self) -> Float[Array, " n"]:
         """The masses, flattened and divided by their total."""
         # Dividing by the largest first keeps the total, and its square in derivatives, in range.

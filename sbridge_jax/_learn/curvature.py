@@ -6,10 +6,11 @@ import numpy as np
 
 
 class Curvature(NamedTuple):
-    spreads: np.ndarray  # the standard errors that one observation would leave
+    covariance: np.ndarray  # that one observation would leave
     size: float  # the number of observations, or NaN
     flat: np.ndarray  # the loss hardly depends on this coordinate, once the others are free
     newton: np.ndarray  # the move to the optimum, in the directions that are not flat
+    extra: np.ndarray | float = 0.0  # the variance that the likelihood does not know of
 
     @staticmethod
     def of(
@@ -25,11 +26,15 @@ class Curvature(NamedTuple):
         directions = vectors[:, firm] * inverse_roots[:, None]
         covariance = directions / values[firm] @ directions.T
         flat = (vectors[:, ~firm] ** 2).sum(axis=1) > 1e-3
-        return Curvature(np.sqrt(np.diag(covariance)), size, flat, -covariance @ gradient)
+        return Curvature(covariance, size, flat, -covariance @ gradient)
+
+    @property
+    def spreads(self) -> np.ndarray:
+        return np.sqrt(np.diag(self.covariance))
 
     @property
     def errors(self) -> np.ndarray:
-        return self.spreads / np.sqrt(self.size)
+        return np.sqrt(self.spreads**2 / self.size + self.extra)
 
     def unpinned(self, logarithmic: np.ndarray) -> np.ndarray:
         """Where the loss is flat or still falling, or a 95% interval would span a factor of 50."""

@@ -17,13 +17,18 @@ from .._inputs.failures import BridgeError, Status
 from .._inputs.limits import TooLarge
 from .._references.base import Reference
 from .._solve.problem import as_problem
+from .appraisal import appraise
 from .curvature import Curvature
 from .objective import Objective, pose
 from .search import Point, Search
 
 MAX_HESSIAN = 100  # parameters; each costs a gradient's work
 _NEWTON_ROUNDS = 20
+_MOST_REFITS = 30  # under a better likelihood; each moves by a few standard errors
 _SCAN_TOP = math.log(256)
+
+_UNPINNED = "The evidence does not pin the parameters down."
+_UNSETTLED = "Its likelihood is too flat for the sum over pairings to settle."
 
 _FAILURES = {
     Status.max_steps: "The fit did not converge within max_steps. Raise it, or vary fewer parameters.",
@@ -183,20 +188,35 @@ def fit(
 
         search = Search(evaluate, chart.logarithmic, float(jnp.finfo(dtype).eps))
         point, steps = search.descend(_first_point(search, objective), max_steps)
+        curvature = None
+        doubt = ""
+        assessed = steps < max_steps and len(point.gradient) <= MAX_HESSIAN
+        for _ in range(_MOST_REFITS if assessed else 0):
+            point, curvature = _refine(search, objective, point, size)
+            if curvature is None:
+                break
+            appraisals = appraise(objective, point, curvature)
+            curvature = curvature._replace(extra=sum(each.variance for each in appraisals))
+            doubt = max(each.doubt for each in appraisals)
+            if all(each.better is None for each in appraisals):
+                break
+            doubt = _UNSETTLED
+            pairs = zip(appraisals, objective.evidence, strict=True)
+            objective = objective._replace(evidence=tuple(new.better or old for new, old in pairs))
+            point, _ = search.descend(evaluate(point.coordinates, point.warm), max_steps)
         errors = np.full(len(point.gradient), np.nan)
         unpinned = np.zeros(len(point.gradient), bool)
         status = Status.max_steps if steps == max_steps else Status.converged
-        assessed = status == Status.converged and len(errors) <= MAX_HESSIAN
         if assessed:
-            point, curvature = _refine(search, objective, point, size)
             unpinned = search.flat_at(point) if curvature is None else curvature.unpinned(chart.logarithmic)
+            unpinned |= bool(doubt)
             errors = np.where(unpinned, np.inf, errors if curvature is None else curvature.errors)
             if (unpinned & chart.scalar).any():
                 status = Status.unidentified
             elif curvature is None:
                 status = Status.precision
     if throw and status != Status.converged:
-        raise BridgeError(_FAILURES[status])
+        raise BridgeError(f"{_UNPINNED} {doubt}" if doubt else _FAILURES[status])
     return Fit(
         reference=chart.at(point.coordinates),
         stderr=where(chart.errors(point.coordinates, errors)),

@@ -23,7 +23,7 @@ from .._solve.problem import Problem
 from .._solver.options import MAX_STEPS, make_settings
 from .._solver.stopping import Settings
 from .chart import Chart, Coordinates
-from .evidence import Evidence
+from .evidence.base import Evidence
 from .search import Point
 
 
@@ -64,6 +64,18 @@ class Objective(NamedTuple):
             bridge = init
         return sized, Point(coordinates, float(loss), np.asarray(gradient), bridge)
 
+    def only(self, index: int) -> "Objective":
+        return self._replace(
+            evidence=self.evidence[index : index + 1], weights=jnp.ones_like(self.weights[:1])
+        )
+
+    def with_masses(self, masses: Sequence[np.ndarray]) -> "Objective":
+        snapshots = tuple(
+            snapshot.with_mass(jnp.asarray(mass, self.problem.dtype))
+            for snapshot, mass in zip(self.problem.snapshots, masses, strict=True)
+        )
+        return self._replace(problem=self.problem._replace(snapshots=snapshots))
+
     def hessian(self, point: Point) -> np.ndarray:
         return np.asarray(
             _hessian(point.coordinates.astype(self.problem.dtype), self, point.warm.starts), float
@@ -80,6 +92,7 @@ def pose(problem: Problem, evidence: Any, where: Callable[[Any], Any], tol: Any)
     if any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves((problem, evidence))):
         raise TypeError("fit cannot run under jit, vmap or grad. Differentiate through sb.solve instead.")
     Verdict.of(problem.checked()[1]).enforce(None)
+    evidence = tuple(each.beside(problem) for each in evidence)
     sizes = np.array([each.sample_size(problem) for each in evidence])
     weights = np.ones_like(sizes) if np.isnan(sizes).any() else sizes
     # A likelihood sees the rarest moves.

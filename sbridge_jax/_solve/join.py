@@ -15,7 +15,7 @@ from .._inputs.failures import Fault, Verdict
 from .._inputs.snapshots import Snapshot
 from .._jax import hardware
 from .._jax.alike import map_alike
-from .._numerics.arrays import Flag, Vector
+from .._numerics.arrays import Flag
 from .._references.base import Posed, Reference, Segment, Solved, Unbalanced
 from .._solver.driver import solve_system
 from .._solver.implicit.rule import FixedPoint, implicit_potentials, nan_derivative_if, optimal_value
@@ -124,7 +124,7 @@ def _bridge(problem: Problem, outcomes: list[Outcome], verdict: Verdict, throw: 
         per_member = tuple(each / snapshots[0].mass.sum() for each in unbalanced.divergences)
         unbalanced = unbalanced._replace(divergences=per_member)
         shares = [intervals[0].ends.a, *(interval.ends.b for interval in intervals)]
-        snapshots = tuple(map(_with_mass, snapshots, shares))
+        snapshots = tuple(map(Snapshot.with_mass, snapshots, shares))
     fields: dict[str, Any] = {
         "status": verdict.status,
         "error": jnp.stack([solution.error for solution in solutions]).max(),
@@ -141,10 +141,6 @@ def _bridge(problem: Problem, outcomes: list[Outcome], verdict: Verdict, throw: 
     if parts[0].hidden is None:
         return MarkovBridge(**fields)
     return InertialBridge(**fields, hidden=parts[0].hidden)
-
-
-def _with_mass(snapshot: Snapshot, mass: Vector) -> Snapshot:
-    return eqx.tree_at(lambda each: each.mass, snapshot, mass.reshape(snapshot.mass.shape))
 
 
 def _joined_history(solutions: list[Solution]) -> Float[Array, "steps snapshots"]:

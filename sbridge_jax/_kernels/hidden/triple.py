@@ -1,19 +1,53 @@
 """The kernel on three successive points. Its hidden index is the point before."""
 
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from ..._jax import control
 from ..._numerics.arrays import Scalar, Vector, dot
 from ..._numerics.logs import log_mass
 from ..._numerics.sampling import inverse_cdf
 from ..._numerics.tiles import map_tiles
 from ..base import Variants
 from ..dense import Dense
+from ..gaussian.entries import Points, by_differences
 from .base import Message, States, Step
 
 Features = Float[Array, "_ _ features"]
+
+LEAST_SHARE = (
+    1e-9  # of a group whose mean is worth dividing by it. Its square, in a derivative, stays in range
+)
+
+
+class Groups(NamedTuple):
+    """How to split the choices of a third point, for each pair, into groups of points near one another."""
+
+    count: int
+    points: Points
+
+    def members(self, chances: Float[Array, "pairs n"]) -> Float[Array, "pairs count n"]:
+        """Each group is seeded where the most variance is left, so few likely points each get their own."""
+        squares = -by_differences(*lax.stop_gradient((self.points, self.points)))
+
+        def seed(index: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+            nearest, group = state
+            gaps = squares[jnp.argmax(chances * nearest, axis=1)]
+            return jnp.minimum(gaps, nearest), jnp.where(gaps < nearest, index.astype(group.dtype), group)
+
+        state = squares[jnp.argmax(chances, axis=1)], jnp.zeros_like(chances, jnp.int32)
+        group = control.fori_loop(jnp.int32(1), jnp.int32(self.count), seed, state)[1]
+        return jax.nn.one_hot(group, self.count, dtype=chances.dtype, axis=1)
+
+
+class Grouped(NamedTuple):
+    shares: Float[Array, "_ _ groups"]
+    means: Float[Array, "_ _ groups features"]
 
 
 class Triple(Step):
@@ -30,7 +64,7 @@ class Triple(Step):
     def hidden_weights(self, mass: Vector) -> Vector:
         return mass
 
-    def _each_here(self, function: Callable[..., Array], *arrays: Array, width: int = 0) -> Array:
+    def _each_here(self, function: Callable, *arrays: Array, width: int = 0) -> Any:
         return map_tiles(lambda tile: jax.vmap(function)(*tile), arrays, self.across.size + width)
 
     def forward(self, message: Message, weights: Vector, mass: Vector) -> Message:
@@ -45,21 +79,27 @@ class Triple(Step):
             lambda row: across.log_apply(row, mass), (message + self.ahead).T
         )
 
-    def _means(self, across: Array, logits: Array, features: Features) -> Features:
-        def mean(row: Vector, values: Array) -> Array:
-            return dot(jax.nn.softmax(across + row[None], axis=1), values)
+    def _means(self, across: Array, logits: Array, features: Features, groups: Groups) -> Grouped:
+        def mean(row: Vector, values: Array) -> tuple[Array, Array]:
+            chances = jax.nn.softmax(across + row[None], axis=1)
+            if groups.count == 1:
+                return jnp.ones_like(chances[:, :1]), dot(chances, values)[:, None]
+            parts = chances[:, None] * groups.members(lax.stop_gradient(chances))
+            shares = parts.sum(axis=2)
+            return shares, dot(parts, values) / jnp.where(shares > LEAST_SHARE, shares, 1)[..., None]
 
-        return self._each_here(mean, logits, features, width=features[0].size)
+        width = groups.count * (self.across.size + features[0].size)
+        return Grouped(*self._each_here(mean, logits, features, width=width))
 
-    def mean_behind(self, message: Message, weights: Vector, features: Features) -> Features:
+    def mean_behind(self, message: Message, weights: Vector, features: Features, groups: Groups) -> Grouped:
         """For each state at the end, the mean of features of the state at the start."""
         logits = message + self.behind + log_mass(weights)[None]
-        return self._means(self.across, logits, features).swapaxes(0, 1)
+        return Grouped(*(part.swapaxes(0, 1) for part in self._means(self.across, logits, features, groups)))
 
-    def mean_ahead(self, message: Message, mass: Vector, features: Features) -> Features:
+    def mean_ahead(self, message: Message, mass: Vector, features: Features, groups: Groups) -> Grouped:
         """For each state at the start, the mean of features of the state at the end."""
         logits = (message + self.ahead).T + log_mass(mass)[None]
-        return self._means(self.across.T, logits, features.swapaxes(0, 1))
+        return self._means(self.across.T, logits, features.swapaxes(0, 1), groups)
 
     def tempered(self, scale: Scalar) -> "Triple":
         return jax.tree.map(lambda matrix: matrix / scale, self)

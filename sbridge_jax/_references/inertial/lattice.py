@@ -28,7 +28,8 @@ from ..._solver.systems.path import Path
 from ..base import unknown_sizes
 from . import splines
 from .base import Frame, InertialLaw, Model, WithInertia
-from .phase_law import PhaseLaw, Side
+from .phase_law import PhaseLaw
+from .side import Side, Source
 
 # Nodes are this many standard deviations of their integrand apart, for a relative error of 4e-5. A fifth
 # more gives 1e-3.
@@ -256,21 +257,29 @@ class InertialModel(Model):
 
     def laws(self, factors: tuple[Factors, ...]) -> list[InertialLaw]:
         frame = self.frame
-        steps = self.chain.steps
+        steps: Any = self.chain.steps
 
-        def side(k: int, own: Array, other: Array) -> Side:
-            return Side(frame.sites[k], self.velocities[k], frame.masses[k], own, other)
+        def source(k: int, forward: bool) -> Source:
+            """The step that arrives at snapshot k. At an end of the chain, the one that comes the other way."""
+            real = k > 0 if forward else k < len(steps)
+            flag = jnp.full_like(frame.epsilon, real)
+            if forward == real:
+                return Source(steps[k - 1], factors[k - 1].start, frame.masses[k - 1], flag)
+            return Source(steps[k].reversed(), factors[k].end, frame.masses[k + 1], flag)
+
+        def side(k: int, own: Array, other: Array, forward: bool) -> Side:
+            beyond = source(k, forward) if self.exact else None
+            return Side(frame.sites[k], self.velocities[k], frame.masses[k], own, other, beyond)
 
         return [
             PhaseLaw(
                 frame.courses[k],
                 step,
-                side(k, interval.start, interval.behind),
-                side(k + 1, interval.end, interval.ahead),
+                side(k, interval.start, interval.behind, forward=True),
+                side(k + 1, interval.end, interval.ahead, forward=False),
                 frame.epsilon,
             )
             for k, (step, interval) in enumerate(zip(steps, factors, strict=True))
-            if isinstance(step, Phase)
         ]
 
     def knot_velocities(self, hidden: Sequence[Indices]) -> Float[Array, "num knots d"] | None:

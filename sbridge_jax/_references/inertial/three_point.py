@@ -1,5 +1,7 @@
 """An inertial chain on clouds in any dimension, whose state is a pair of successive points."""
 
+import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,7 +18,7 @@ from ..._inputs.times import Moment
 from ..._jax.alike import Tree
 from ..._kernels.dense import Dense
 from ..._kernels.gaussian.entries import log_gaussian
-from ..._kernels.hidden.triple import Features, Triple
+from ..._kernels.hidden.triple import LEAST_SHARE, Features, Grouped, Groups, Triple
 from ..._numerics.arrays import Scalar, Vector, dot, einsum
 from ..._numerics.logs import log_mass
 from ..._solver.systems.chain import Factors
@@ -27,6 +29,10 @@ from .base import Course, Frame, InertialLaw, Model, WithInertia
 from .mixture import Mixture
 
 _COPIES = 8  # of each matrix over two snapshots, that a solve holds at once
+_FEATURE_COPIES = 4  # of each feature of a pair, that a readout holds at once
+# Between sparse clouds a path's neighbours shape its density. Among many pairs that averages out.
+_MOST_GROUPS = 8
+_MOST_NUMBERS = 2**19  # in the centres of a mixture that has groups
 
 
 class ThreePoint(WithInertia):
@@ -88,13 +94,14 @@ class ThreePoint(WithInertia):
         rates = jnp.diff(jnp.eye(len(points), dtype=durations.dtype), axis=0) / durations[:, None]
         bending = jnp.diff(rates, axis=0) / spreads[:, None]
         chain = Path(tuple(steps), tuple(map(Matched, frame.masses)), jnp.zeros_like(self.epsilon))
-        return ThreePointModel(chain, frame, bending), []
+        return ThreePointModel(chain, frame, bending, self.max_bytes), []
 
 
 class ThreePointModel(Model):
     chain: Path
     frame: Frame
     bending: Array
+    max_bytes: float | int = eqx.field(static=True)
 
     def laws(self, factors: tuple[Factors, ...]) -> list[InertialLaw]:
         return [ThreePointLaw(course, self, factors, k) for k, course in enumerate(self.frame.courses)]
@@ -130,22 +137,37 @@ class ThreePointLaw(InertialLaw):
         )
         return weights, self.model.frame.epsilon * (splines.pinned_noise(moment.passed, durations[k]) + loose)
 
-    def _behind(self, interval: int, features: Features) -> Features:
+    def _behind(self, interval: int, features: Features, groups: int = 1) -> Grouped:
         step: Any = self.model.chain.steps[interval]
-        return step.mean_behind(
-            self.factors[interval].start, self.model.chain.hidden_weights()[interval], features
+        before = Groups(groups, self.model.frame.sites[interval - 1].points())
+        weights = self.model.chain.hidden_weights()[interval]
+        return step.mean_behind(self.factors[interval].start, weights, features, before)
+
+    def _ahead(self, interval: int, features: Features, groups: int = 1) -> Grouped:
+        step: Any = self.model.chain.steps[interval]
+        after = Groups(groups, self.model.frame.sites[interval + 1].points())
+        return step.mean_ahead(
+            self.factors[interval].end, self.model.frame.masses[interval + 1], features, after
         )
 
-    def _ahead(self, interval: int, features: Features) -> Features:
-        step: Any = self.model.chain.steps[interval]
-        return step.mean_ahead(self.factors[interval].end, self.model.frame.masses[interval + 1], features)
+    def _check_memory(self, features: int) -> None:
+        sizes = [sites.size for sites in self.model.frame.sites]
+        numbers = _FEATURE_COPIES * features * float(max(map(math.prod, itertools.pairwise(sizes))))
+        check_memory(numbers, self.epsilon.dtype, self.model.max_bytes, "Use `sample` or `splines`")
 
     def read(self, moment: Moment, readout: Callable[[Mixture], Tree]) -> Tree:
-        """One Gaussian for each pair of ends, with the exact mean and variance of the rest of the spline."""
+        """One Gaussian for each pair of ends and each group of points before and after them.
+
+        It has the exact mean and variance of the rest of the spline.
+        """
         weights, noise = self._spline(moment)
         frame = self.model.frame
         k = self.index
         points = [sites.points() for sites in frame.sites]
+        self._check_memory(4 * points[0].shape[1])
+        sides = (k > 0) + (k + 2 < len(points))
+        room = _MOST_NUMBERS / (points[k].size * len(points[k + 1]))
+        groups = max(1, min(_MOST_GROUPS, int(room ** (1 / max(sides, 1)))))
 
         def shifted(moments: Features, knot: int, axis: int) -> Features:
             """The means of x, v, x² and x v, after a knot's share is added to x and v."""
@@ -155,38 +177,46 @@ class ThreePointLaw(InertialLaw):
                 [x + dx, v + dv, square + dx * (2 * x + dx), product + x * dv + dx * (v + dv)], axis=2
             )
 
-        def nothing(knot: int) -> Features:
-            return jnp.zeros((len(points[knot]), len(points[knot - 1]), 4 * points[0].shape[1]), noise.dtype)
+        def nothing(knot: int) -> Grouped:
+            shape = len(points[knot]), len(points[knot - 1]), 1
+            return Grouped(
+                jnp.ones(shape, noise.dtype), jnp.zeros((*shape, 4 * points[0].shape[1]), noise.dtype)
+            )
 
         past = nothing(1)
         future = nothing(len(points) - 1)
         for interval in range(1, k + 1):
-            past = self._behind(interval, shifted(past, interval - 1, 1))
+            count = min(groups, len(points[k - 1])) if interval == k else 1
+            past = self._behind(interval, shifted(past.means[:, :, 0], interval - 1, 1), count)
         for interval in range(len(points) - 2, k, -1):
-            future = self._ahead(interval, shifted(future, interval + 1, 0))
+            count = min(groups, len(points[k + 2])) if interval == k + 1 else 1
+            future = self._ahead(interval, shifted(future.means[:, :, 0], interval + 1, 0), count)
         # Given the pair, its past and its future are independent.
-        (x, v, square, product), (y, w, other_square, other_product) = (
-            jnp.split(m, 4, axis=2) for m in (past, future)
-        )
+        x, v, square, product = jnp.split(past.means[:, :, :, None], 4, axis=4)
+        y, w, other_square, other_product = jnp.split(future.means[:, :, None], 4, axis=4)
         variance = (square - x**2).clip(0) + (other_square - y**2).clip(0) + noise[0, 0]
         covariance = product - x * v + other_product - y * w + noise[0, 1]
         position, velocity = (
-            mean + own[k] * points[k][None] + own[k + 1] * points[k + 1][:, None]
+            mean + (own[k] * points[k][None] + own[k + 1] * points[k + 1][:, None])[:, :, None, None]
             for mean, own in zip((x + y, v + w), weights, strict=True)
         )
         least = 1e-12 * frame.epsilon * frame.durations[k] ** 3
         parts = (
-            part.reshape(-1, part.shape[2]) for part in (position, variance + least, velocity, covariance)
+            part.reshape(-1, part.shape[4]) for part in (position, variance + least, velocity, covariance)
         )
-        return readout(
-            Mixture(
-                jnp.outer(frame.masses[k + 1], frame.masses[k]).ravel(), self._log_pairs(k).ravel(), *parts
-            )
+        log_past, log_future = (
+            log_mass(jnp.where(each.shares > LEAST_SHARE, each.shares, 0)) for each in (past, future)
         )
+        log_share = self._log_pairs(k)[:, :, None, None] + log_past[..., None] + log_future[:, :, None]
+        mass = jnp.broadcast_to(
+            jnp.outer(frame.masses[k + 1], frame.masses[k])[:, :, None, None], log_share.shape
+        )
+        return readout(Mixture(mass.ravel(), log_share.ravel(), *parts))
 
     def velocity_sums(self, moment: Moment) -> tuple[Float[Array, " d"], Float[Array, "d d"]]:
         weights, noise = self._spline(moment)
         frame = self.model.frame
+        self._check_memory(frame.means.shape[1])
         shares = [weight * sites.points() for weight, sites in zip(weights[1], frame.sites, strict=True)]
         half = sum(
             (dot(x.T * mass[None], x) / 2 for x, mass in zip(shares, frame.masses, strict=True)),
@@ -194,7 +224,9 @@ class ThreePointLaw(InertialLaw):
         )
         earlier = jnp.zeros((len(shares[1]), *shares[0].shape), noise.dtype)
         for interval in range(len(shares) - 1):
-            earlier = (self._behind(interval, earlier) if interval else earlier) + shares[interval][None]
+            earlier = (self._behind(interval, earlier).means[:, :, 0] if interval else earlier) + shares[
+                interval
+            ][None]
             given_end = jax.nn.softmax(
                 self._log_pairs(interval) + log_mass(frame.masses[interval])[None], axis=1
             )

@@ -1,0 +1,190 @@
+"""A table of observed moves."""
+
+import math
+import operator
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+from scipy.special import kl_div
+
+from ..._bridge.base import Bridge
+from ..._inputs.conversion import as_float
+from ..._numerics.arrays import Scalar, Vector
+from ..._numerics.logs import LOG_ZERO
+from ..._solve.problem import Problem
+from .base import Appraisal, Evidence, Optimum, chance_deviance, count
+
+_EXPECTED_STAYERS = 5  # if origin and destination were unrelated. An empty diagonal is then no accident
+_SAME_SHARE = 1e-4  # what adding up in float32 leaves, and more
+_SAMPLED = 2  # net flows this many times too small for the snapshots' changes come from a sample
+_NUDGE = 0.01  # of a coordinate, for the slope of the log plan
+_LEAST_SLACK = 1e-6  # of 1 minus a leverage. A cell that is fitted exactly has no residual to go by
+
+_NO_STAYERS = (
+    "The flows count only those who moved, and so do the snapshots, so nothing tells how many stayed. Use the "
+    "whole populations as the snapshots, or forbid staying with inf on the diagonal of a Gibbs cost."
+)
+
+
+class Flows(Evidence):
+    """Observed moves between two successive snapshots. A fit maximises Σ counts · log plan.
+
+    That is the doubly constrained gravity model: a Poisson regression with row and column effects. If the
+    counts scatter more than Poisson's, as real ones do, the standard errors grow to match.
+
+    Args:
+        counts: how many went from each place to each, in the shape of `plan(i)`. A cell that is NaN or masked
+            is unknown. So is a diagonal of zeros between the same places: that is a table of movers alone,
+            and the rest of each snapshot's count are taken to have stayed.
+        i: the snapshot that they started from.
+        size: the number of independent observations. By default the total, if the counts are whole.
+
+    >>> counts = np.array([[80, 20], [20, 80]])
+    >>> found = sb.fit([counts.sum(1), counts.sum(0)], sb.Gibbs([[0, 1], [1, 0]]), sb.Flows(counts))
+    >>> round(float(found.reference.epsilon), 2)  # 1 / log(80 / 20)
+    0.72
+    """
+
+    shares: Float[Array, "n m"]  # of the known cells' total
+    known: Bool[Array, "n m"] | None  # None if all are
+    rest: Scalar | None  # the unknown cells' total, in the same units, if the snapshots tell it
+    total: np.ndarray
+    size: np.ndarray
+    i: int = eqx.field(static=True)
+
+    def __init__(self, counts: Any, i: int = 0, *, size: Any = None) -> None:
+        counts = np.asarray(as_float(counts, "Flows' counts", masked=math.nan), float)
+        if counts.ndim != 2:
+            raise ValueError(f"Flows' counts must be a matrix, but have shape {counts.shape}.")
+        known = ~np.isnan(counts)
+        counts = np.where(known, counts, 0)
+        if not (np.isfinite(counts).all() and (counts >= 0).all() and counts.any()):
+            raise ValueError("Flows' counts must be finite and non-negative, or NaN, and not all zero.")
+        self.shares = jnp.asarray(counts / counts.sum())
+        self.known = None if known.all() else jnp.asarray(known)
+        self.rest = None
+        self.total = np.array(counts.sum())
+        self.size = np.array(count(counts, size))
+        self.i = operator.index(i)
+
+    def _masses(self, problem: Problem) -> list[np.ndarray]:
+        if not -len(problem.snapshots) < self.i < len(problem.snapshots) - 1:
+            raise IndexError(
+                f"Flows' i = {self.i} is out of range: there are {len(problem.snapshots)} snapshots."
+            )
+        pair = problem.snapshots[:-1][self.i], problem.snapshots[1:][self.i]
+        masses = [np.asarray(snapshot.mass, float).ravel() for snapshot in pair]
+        if (shape := tuple(map(len, masses))) != self.shares.shape:
+            raise ValueError(f"Flows' counts have shape {self.shares.shape}, but the plan has shape {shape}.")
+        return masses
+
+    def _counts(self) -> np.ndarray:
+        return np.asarray(self.shares, float) * self.total
+
+    def _movers_alone(self, problem: Problem) -> bool:
+        start, end = problem.snapshots[:-1][self.i], problem.snapshots[1:][self.i]
+        if start.mass.shape != end.mass.shape or start.dimension != end.dimension:
+            return False
+        if start.dimension and not np.array_equal(start.sites().points(), end.sites().points()):
+            return False
+        shares = np.asarray(self.shares, float)
+        unrelated = shares.sum(axis=1) @ shares.sum(axis=0) * np.nan_to_num(self.size, nan=math.inf)
+        unknown = self.known is not None and not self.known.diagonal().any()
+        return not shares.trace() and (unknown or unrelated > _EXPECTED_STAYERS)
+
+    def beside(self, problem: Problem) -> "Flows":
+        before, after = self._masses(problem)
+        if not self._movers_alone(problem):
+            return self
+        known = ~np.eye(len(before), dtype=bool) & (True if self.known is None else np.asarray(self.known))
+        counts = self._counts()
+        net = counts.sum(axis=0) - counts.sum(axis=1)
+        change = after * (before.sum() / after.sum()) - before
+        stayers = before.sum() / self.total - 1
+        complete = stayers > _SAME_SHARE and change @ net <= _SAMPLED * (net @ net)
+        rest = jnp.asarray(stayers, self.shares.dtype) if complete else None
+        return eqx.tree_at(
+            lambda s: (s.known, s.rest), self, (jnp.asarray(known), rest), is_leaf=lambda x: x is None
+        )
+
+    def _cells(self, bridge: Bridge) -> tuple[Vector, Vector]:
+        """Each cell's share of the observations, and its log probability. The unknown ones count as one."""
+        logs = (bridge.log_plan(self.i) - bridge._log_total(self.i)).ravel()
+        shares = self.shares.astype(logs.dtype).ravel()
+        if self.known is None:
+            return shares, logs
+        known = self.known.ravel()
+
+        def log_total(cells: Array) -> Scalar:
+            return jax.nn.logsumexp(jnp.where(cells & (logs > LOG_ZERO), logs, LOG_ZERO))
+
+        seen = jnp.where(known, logs, -jnp.inf)
+        if self.rest is None:
+            return shares, seen - log_total(known)
+        # As log(1 - those known), this keeps its digits when it is multiplied by the many who stay.
+        moved = jnp.exp(log_total(known))
+        stayed = jnp.where(moved < 0.5, jnp.log1p(-jnp.minimum(moved, 0.5)), log_total(~known))
+        return jnp.append(shares, self.rest.astype(logs.dtype)), jnp.append(seen, stayed)
+
+    def loss(self, bridge: Bridge) -> Scalar:
+        shares, logs = self._cells(bridge)
+        return -(shares * jnp.where(shares > 0, logs, 0)).sum()
+
+    def sample_size(self, problem: Problem) -> float:
+        return float(self.size)
+
+    def appraise(self, optimum: Optimum) -> Appraisal:
+        counts = self._counts()
+        margins = counts.sum(axis=1), counts.sum(axis=0)
+        pairs = zip(self._masses(optimum.problem), margins, strict=True)
+        own_margins = all(np.abs(m / m.sum() - sums / self.total).sum() < _SAME_SHARE for m, sums in pairs)
+        if own_margins and self.rest is None and self._movers_alone(optimum.problem):
+            staying = np.trace(optimum.bridge.plan(self.i)) > _SAME_SHARE
+            if staying:
+                return Appraisal(doubt=_NO_STAYERS)
+        if math.isnan(self.size):
+            return Appraisal()
+        shares, logs = (np.asarray(part, float) for part in self._cells(optimum.bridge))
+        means = shares.sum() * np.exp(logs)
+        fitted = len(optimum.logarithmic) + own_margins * (sum(map(np.count_nonzero, margins)) - 2) + 1
+        dispersion = 2 * self.size * kl_div(shares, np.maximum(means, np.finfo(float).tiny)).sum()
+        if dispersion <= chance_deviance(self.size * means, fitted):
+            return Appraisal()
+        leverages = np.zeros_like(means)
+        if own_margins:
+            leverages[: counts.size] = _leverages(means[: counts.size].reshape(counts.shape)).ravel()
+        scatter = self._jackknife(optimum, shares - means, means, leverages)
+        poisson = np.diag(optimum.response) / self.size
+        # Few cells can make the first too small by chance, and the second takes all cells to scatter alike.
+        alike = poisson * dispersion / max(np.count_nonzero(means) - fitted, 1)
+        return Appraisal(np.maximum(np.maximum(scatter, alike) - poisson, 0))
+
+    def _jackknife(
+        self, optimum: Optimum, residuals: np.ndarray, means: np.ndarray, leverages: np.ndarray
+    ) -> np.ndarray:
+        """The variance of the fit over leaving out each cell in turn: the sandwich estimator HC3."""
+
+        def logs(move: np.ndarray) -> np.ndarray:
+            bridge = optimum.evaluate(optimum.point.coordinates + move, None).warm
+            return np.where(means > 0, self._cells(bridge)[1], 0)
+
+        nudges = _NUDGE * np.eye(len(optimum.logarithmic))
+        slopes = np.stack([(logs(nudge) - logs(-nudge)) / (2 * _NUDGE) for nudge in nudges], axis=1)
+        leverages = leverages + means * (slopes @ optimum.own_response * slopes).sum(axis=1)
+        return optimum.variances(slopes * (residuals / np.maximum(1 - leverages, _LEAST_SLACK))[:, None])
+
+
+def _leverages(means: np.ndarray) -> np.ndarray:
+    """How much of each cell's own count the row and column effects put into its mean."""
+    if means.shape[1] > means.shape[0]:
+        return _leverages(means.T).T
+    rows = np.maximum(means.sum(axis=1, keepdims=True), np.finfo(float).tiny)
+    given_row = means / rows
+    inverse = np.linalg.pinv(np.diag(means.sum(axis=0)) - means.T @ given_row, hermitian=True, rcond=1e-12)
+    across = given_row @ inverse
+    within = (across * given_row).sum(axis=1, keepdims=True)
+    return given_row + means * (within - 2 * across + np.diag(inverse)[None])
