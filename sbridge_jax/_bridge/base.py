@@ -295,7 +295,7 @@ class Bridge(eqx.Module):
         return self._in_space(grid, grid.dimension, "grid")
 
     def _weights(self, w: Any, snapshot: Snapshot) -> tuple[Float[Array, "n k"], tuple[int, ...]]:
-        weights = jnp.asarray(as_float(w, "w", masked=0), self.cost.dtype)
+        weights = jnp.asarray(as_float(w, "w", masked=0.0), self.cost.dtype)
         shape = snapshot.mass.shape
         if weights.shape[: len(shape)] != shape:
             raise ValueError(f"w has shape {weights.shape}, but that snapshot's mass has shape {shape}.")

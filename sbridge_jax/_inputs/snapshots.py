@@ -92,7 +92,7 @@ class Grid(Snapshot):
     _remainders: tuple[Float[Array, " _"], ...] = eqx.field(repr=False)
 
     def __init__(self, mass: Any, *axes: Any) -> None:
-        self.mass = jnp.asarray(as_float(mass, "Grid's mass", masked=0))
+        self.mass = jnp.asarray(as_float(mass, "Grid's mass", masked=0.0))
         centres = [as_coordinates(axis, "Each of Grid's axes") for axis in axes]
         shapes = [axis.rounded.shape for axis in centres]
         if not axes or shapes != [(size,) for size in self.mass.shape] or self.mass.size == 0:
@@ -186,7 +186,7 @@ class Cloud(Snapshot):
         self.points, self._remainder = (part.reshape(shape[0], -1) for part in parts)
         if mass is None:
             mass = np.ones(shape[0], self.points.dtype)
-        mass = jnp.asarray(as_float(mass, "Cloud's mass", masked=0))
+        mass = jnp.asarray(as_float(mass, "Cloud's mass", masked=0.0))
         if mass.shape != shape[:1]:
             raise ValueError(f"Cloud's mass has shape {mass.shape}, but there are {shape[0]} points.")
         self.mass = mass if absent is None else jnp.where(absent, 0, mass)
@@ -269,7 +269,7 @@ def as_snapshot(value: Any, name: str) -> Snapshot:
     """Return a snapshot as it is, and a bare vector as `States`."""
     if isinstance(value, Snapshot):
         return value
-    mass = as_float(value, name, masked=0)
+    mass = as_float(value, name, masked=0.0)
     if mass.ndim != 1 or mass.size == 0:
         raise ValueError(
             f"{name} has shape {mass.shape}, but a bare array must be a non-empty vector of masses. "

@@ -150,7 +150,7 @@ class Flows(Evidence):
             return Appraisal()
         shares, logs = (np.asarray(part, float) for part in self._cells(optimum.bridge))
         means = shares.sum() * np.exp(logs)
-        fitted = len(optimum.logarithmic) + own_margins * (sum(map(np.count_nonzero, margins)) - 2) + 1
+        fitted = len(optimum.logarithmic) + own_margins * (int(np.count_nonzero(np.concatenate(margins))) - 2) + 1
         dispersion = 2 * self.size * kl_div(shares, np.maximum(means, np.finfo(float).tiny)).sum()
         if dispersion <= chance_deviance(self.size * means, fitted):
             return Appraisal()

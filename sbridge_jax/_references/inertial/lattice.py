@@ -29,7 +29,8 @@ from ..base import unknown_sizes
 from . import splines
 from .base import Frame, InertialLaw, Model, WithInertia
 from .phase_law import PhaseLaw
-from .side import Side, Source
+from .side import Side, Source, site_term
+from .window import Outer, Window, window_spans
 
 # Nodes are this many standard deviations of their integrand apart, for a relative error of 4e-5. A fifth
 # more gives 1e-3.
@@ -259,6 +260,24 @@ class InertialModel(Model):
         frame = self.frame
         steps: Any = self.chain.steps
 
+        spans = window_spans([len(mass) for mass in frame.masses]) if self.exact else []
+
+        def window(k: int) -> Window:
+            first, last = spans[k]
+            inner = zip(factors[first : last - 1], factors[first + 1 : last], strict=True)
+            return Window(
+                points=tuple(sites.points() for sites in frame.sites[first : last + 1]),
+                masses=frame.masses[first : last + 1],
+                potentials=tuple(site_term(now.start, now.behind, before.ahead) for before, now in inner),
+                ends=(
+                    Outer(self.velocities[first], factors[first].start),
+                    Outer(self.velocities[last], factors[last - 1].end),
+                ),
+                durations=frame.durations[first:last],
+                epsilon=frame.epsilon,
+                interval=k - first,
+            )
+
         def source(k: int, forward: bool) -> Source:
             """The step that arrives at snapshot k. At an end of the chain, the one that comes the other way."""
             real = k > 0 if forward else k < len(steps)
@@ -268,7 +287,7 @@ class InertialModel(Model):
             return Source(steps[k].reversed(), factors[k].end, frame.masses[k + 1], flag)
 
         def side(k: int, own: Array, other: Array, forward: bool) -> Side:
-            beyond = source(k, forward) if self.exact else None
+            beyond = source(k, forward) if self.exact and not spans and len(frame.means[0]) == 1 else None
             return Side(frame.sites[k], self.velocities[k], frame.masses[k], own, other, beyond)
 
         return [
@@ -278,6 +297,7 @@ class InertialModel(Model):
                 side(k, interval.start, interval.behind, forward=True),
                 side(k + 1, interval.end, interval.ahead, forward=False),
                 frame.epsilon,
+                window(k) if spans else None,
             )
             for k, (step, interval) in enumerate(zip(steps, factors, strict=True))
         ]

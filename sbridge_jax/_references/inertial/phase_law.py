@@ -26,6 +26,7 @@ from .base import Course, InertialLaw
 from .mixture import Mixture
 from .side import Side, interpolate
 from .view import View
+from .window import Window
 
 
 class Projected(LogOperator):
@@ -63,6 +64,7 @@ class PhaseLaw(InertialLaw):
     start: Side
     end: Side
     epsilon: Scalar
+    window: Window | None  # if the snapshots are sparse enough
 
     @property
     def kernel(self) -> Projected:
@@ -77,6 +79,8 @@ class PhaseLaw(InertialLaw):
         return apply_to_one(function, views, (moment.passed > moment.remaining).astype(jnp.int32))
 
     def read(self, moment: Moment, readout: Callable[[Mixture], Tree]) -> Tree:
+        if self.window is not None:
+            return readout(self.window.mixture(moment))
         return self._from_nearer_end(moment, lambda view: readout(view.mixture()))
 
     def velocity_sums(self, moment: Moment) -> tuple[Float[Array, " d"], Float[Array, "d d"]]:

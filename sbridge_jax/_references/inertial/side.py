@@ -35,6 +35,12 @@ def along(values: Array, axis: int, dimensions: int) -> Array:
     return values.reshape(len(values), *(-1 if k == axis else 1 for k in range(1, dimensions)))
 
 
+def site_term(factor: Message, carried: Message, message: Message) -> Vector:
+    """What each site's potential has added to `message` to make `factor`, read where that is most accurate."""
+    peak = jnp.argmax(factor + carried, axis=1, keepdims=True)
+    return jnp.take_along_axis(factor - message, peak, axis=1)[:, 0]
+
+
 class Source(NamedTuple):
     """The step from beyond an interval, whose message is a `Side`'s factor but for a term for each site."""
 
@@ -75,8 +81,7 @@ class Side(NamedTuple):
             message = dataclasses.replace(step, arriving=arriving).carry(self.source.factor, self.source.mass)
             nodes = (slice(None), *(slice(None, None, finer),) * len(axes))
             at_nodes = message.reshape(-1, *arriving.shape)[nodes].reshape(self.factor.shape)
-            peak = jnp.argmax(self.factor + self.carried, axis=1, keepdims=True)
-            potential = jnp.take_along_axis(self.factor - at_nodes, peak, axis=1)
+            potential = site_term(self.factor, self.carried, at_nodes)[:, None]
             factor = jnp.where(self.source.real > 0, message + potential, factor)
         return Side(self.sites, Lattice(axes), self.mass, factor, jnp.zeros_like(factor), None)
 

@@ -60,6 +60,26 @@ def pinned_noise(s: Scalar, h: Scalar) -> Float[Array, "2 2"]:
     return jnp.abs(h) * jnp.array([[h**2 * q**3 / 3, cross], [cross, q * (1 - 3 * q)]])
 
 
+def between(
+    durations: Durations, k: int, s: Scalar
+) -> tuple[Float[Array, "2 knots"], Float[Array, "2 2"], Float[Array, "2 knots"]]:
+    """Position and velocity at the fraction s of interval k, given the positions at all the knots.
+
+    These are the weights of those in the mean, the covariance, and the weights of the knots' velocities.
+    """
+    basis = hermite(s, durations[k])
+    ends = jnp.eye(len(durations) + 1, dtype=durations.dtype)[k : k + 2]
+    on_slopes = dot(basis[:, 1::2], ends)
+    weights = dot(basis[:, ::2], ends) + dot(on_slopes, slopes(durations))
+    loose = dot(on_slopes, dot(slope_covariance(durations), on_slopes.T))
+    return weights, pinned_noise(s, durations[k]) + loose, on_slopes
+
+
+def least_variance(epsilon: Scalar, duration: Scalar) -> Scalar:
+    """Of a position. It keeps a Gaussian at a snapshot's own time finite."""
+    return 1e-12 * epsilon * duration**3
+
+
 def free_paths(
     key: PRNGKeyArray, shape: tuple[int, int], times: Float[Array, " t"]
 ) -> tuple[Float[Array, "num t d"], Float[Array, "num t d"]]:

@@ -126,16 +126,8 @@ class ThreePointLaw(InertialLaw):
 
     def _spline(self, moment: Moment) -> tuple[Float[Array, "2 knots"], Float[Array, "2 2"]]:
         """The weights of every snapshot's point in the position and velocity, and the noise about them."""
-        durations = self.model.frame.durations
-        k = self.index
-        basis = splines.hermite(moment.passed, durations[k])
-        weights = (
-            dot(basis[:, 1::2], splines.slopes(durations)[k : k + 2]).at[:, k : k + 2].add(basis[:, ::2])
-        )
-        loose = dot(
-            basis[:, 1::2], dot(splines.slope_covariance(durations)[k : k + 2, k : k + 2], basis[:, 1::2].T)
-        )
-        return weights, self.model.frame.epsilon * (splines.pinned_noise(moment.passed, durations[k]) + loose)
+        weights, noise, _ = splines.between(self.model.frame.durations, self.index, moment.passed)
+        return weights, self.epsilon * noise
 
     def _behind(self, interval: int, features: Features, groups: int = 1) -> Grouped:
         step: Any = self.model.chain.steps[interval]
@@ -200,7 +192,7 @@ class ThreePointLaw(InertialLaw):
             mean + (own[k] * points[k][None] + own[k + 1] * points[k + 1][:, None])[:, :, None, None]
             for mean, own in zip((x + y, v + w), weights, strict=True)
         )
-        least = 1e-12 * frame.epsilon * frame.durations[k] ** 3
+        least = splines.least_variance(frame.epsilon, frame.durations[k])
         parts = (
             part.reshape(-1, part.shape[4]) for part in (position, variance + least, velocity, covariance)
         )

@@ -26,13 +26,12 @@ from . import splines
 from .mixture import Mixture
 from .side import Side, along, interpolate
 
-# For one and two dimensions, from the best down: how many times finer the near velocities are made, and the
-# groups along an axis.
-_DETAIL = {
-    1: [(4, 32), (4, 16), (2, 16), (2, 8), (1, 8), (1, 1)],
-    2: [(2, 4), (2, 3), (1, 3), (1, 2), (1, 1)],
-}
-_MOST_COMPONENTS = {1: 2**18, 2: 2**21}
+# On a line, from the best down: how many times finer the near velocities are made, and the number of groups.
+# In the plane each group costs ten passes, and a few would gain nothing.
+_DETAIL = (4, 32), (4, 16), (2, 16), (2, 8), (1, 8), (1, 1)
+_MOST_ON_A_LINE = 2**18  # components
+_MOST_IN_THE_PLANE = 2**20
+_MOST_INTERPOLATED = 8
 _LEAST_PERIOD = 14  # pinned spreads, after which the bins repeat. Halfway, a free path has 2.8 of them
 _TRACE = 1e-7  # of every far state is in each group, so that none is empty
 _HIDDEN = 1.5  # the widest gap between two components' centres, in spreads, that does not show
@@ -107,8 +106,7 @@ class View(NamedTuple):
         x, v = far[:, :, 0], far[:, :, 1]
         d = x.shape[2]
         width = jnp.sqrt(lax.stop_gradient(noise[0, 0])) * max(1, _LEAST_PERIOD / groups)
-        bins = jnp.nan_to_num(jnp.floor(lax.stop_gradient(x) / width) % groups).astype(jnp.int32)
-        group_of = jnp.ravel_multi_index(tuple(jnp.moveaxis(bins, 2, 0)), (groups,) * d, mode="clip")
+        group_of = jnp.nan_to_num(jnp.floor(lax.stop_gradient(x[:, :, 0]) / width) % groups).astype(jnp.int32)
         features = jnp.concatenate([x, v, x**2, x * v, *([x[..., :1] * x[..., 1:]] * (d - 1))], axis=2)
 
         def of(group: Array) -> Moments:
@@ -124,7 +122,7 @@ class View(NamedTuple):
                 log_weight=(self.near.factor + carried)[..., None],
             )
 
-        return lax.map(of, jnp.arange(groups**d, dtype=jnp.int32))
+        return lax.map(of, jnp.arange(groups, dtype=jnp.int32))
 
     def _interpolated(self, moments: Moments, count: int) -> Moments:
         """At `count` velocities about each near one along an axis, laid out as groups would be."""
@@ -140,14 +138,15 @@ class View(NamedTuple):
 
     def mixture(self) -> Mixture:
         d = len(self.near.velocities.axes)
-        finer, groups = next(
-            (
-                pair
-                for pair in _DETAIL[d]
-                if self.near.factor.size * math.prod(pair) ** d <= _MOST_COMPONENTS[d]
-            ),
-            (1, 1),
-        )
+        states = self.near.factor.size
+        if d == 1:
+            finer, groups = next(
+                (pair for pair in _DETAIL if states * math.prod(pair) <= _MOST_ON_A_LINE), (1, 1)
+            )
+            count = groups
+        else:
+            finer = groups = 1
+            count = min(_MOST_INTERPOLATED, max(1, math.isqrt(_MOST_IN_THE_PLANE // states)))
         view = self._refined(finer)
         moments = view._grouped(groups)
         pinned = self.epsilon * splines.pinned_noise(self.fraction, self.duration)[0, 0]
@@ -157,7 +156,10 @@ class View(NamedTuple):
         if groups > 1:
             close = comb.max() > pinned
             moments = choose(close, view._interpolated(moments.merged(), groups), moments)
-            comb = jnp.where(close, comb / groups**2, comb)
+            comb = jnp.where(close, comb / count**2, comb)
+        elif count > 1:
+            moments = view._interpolated(moments.merged(), count)
+            comb /= count**2
         moments = Moments(
             *(field.swapaxes(0, 1).reshape(len(self.near.mass), -1, field.shape[-1]) for field in moments)
         )

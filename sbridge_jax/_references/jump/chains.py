@@ -129,7 +129,9 @@ class Jump(Jumping):
         """
         distances = _square(distances, "distances", masked=np.inf)
         sizes = (
-            jnp.ones_like(distances[0]) if sizes is None else jnp.asarray(as_float(sizes, "sizes", masked=0))
+            jnp.ones_like(distances[0])
+            if sizes is None
+            else jnp.asarray(as_float(sizes, "sizes", masked=0.0))
         )
         if sizes.shape != distances.shape[:1]:
             raise ValueError(f"sizes has shape {sizes.shape}, but there are {len(distances)} regions.")
@@ -146,7 +148,7 @@ class Jump(Jumping):
         [[45.0, 5.0], [10.0, 40.0]]
         """
         _square(counts, "counts")
-        counts = np.asarray(as_float(counts, "counts", masked=0), float)
+        counts = np.asarray(as_float(counts, "counts", masked=0.0), float)
         if not (np.isfinite(counts).all() and (counts >= 0).all() and 0 < duration < np.inf):
             raise ValueError("counts must be finite and non-negative, and duration must be positive.")
         totals = counts.sum(axis=1, keepdims=True)

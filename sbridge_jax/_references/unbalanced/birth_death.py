@@ -62,7 +62,9 @@ class BirthDeath(Reference):
         if birthplaces is not None:
             number = type(birthplaces) in (int, float)
             name = "birthplaces"
-            birthplaces = as_parameter(birthplaces, name) if number else as_float(birthplaces, name, masked=0)
+            birthplaces = (
+                as_parameter(birthplaces, name) if number else as_float(birthplaces, name, masked=0.0)
+            )
         self.birthplaces = None if birthplaces is None else jnp.asarray(birthplaces)
 
     def learned(self) -> Any:
