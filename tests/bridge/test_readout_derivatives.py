@@ -20,13 +20,13 @@ VALUES = {
 }
 
 
-def readouts(kind, values):
+def readouts(kind, values, tol=None):
     masses, axes, clouds, times, epsilon, t = (values[name] for name in VALUES)
     if kind == "grid":
         snapshots = [sb.Grid(mass, *axes) for mass in masses]
     else:
         snapshots = [sb.Cloud(points, mass.ravel()) for points, mass in zip(clouds, masses, strict=True)]
-    bridge, w = sb.solve(snapshots, sb.Brownian(epsilon), times), jnp.cos(snapshots[0].mass * 5)
+    bridge, w = sb.solve(snapshots, sb.Brownian(epsilon), times, tol=tol), jnp.cos(snapshots[0].mass * 5)
     return {
         "cost": bridge.cost,
         "kl": bridge.kl if kind == "grid" else bridge.cost,
@@ -47,8 +47,10 @@ def test_both_modes(dtype, kind):
     direction = jax.tree.map(lambda value: 0.1 * RNG.normal(size=value.shape), VALUES)
     function = jax.jit(lambda values: readouts(kind, values))
     with jax.enable_x64(True):
+        # A difference divides the solve's error by its step.
+        accurate = jax.jit(lambda values: readouts(kind, values, tol=1e-12))
         up, down = (
-            function(jax.tree.map(lambda v, d, h=h: v + h * d, VALUES, direction)) for h in (1e-4, -1e-4)
+            accurate(jax.tree.map(lambda v, d, h=h: v + h * d, VALUES, direction)) for h in (1e-4, -1e-4)
         )
         wanted = {name: np.asarray(up[name] - down[name]) / 2e-4 for name in up}
     if dtype == np.float32:

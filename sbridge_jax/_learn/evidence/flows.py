@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
-from scipy.special import kl_div
+from scipy.special import kl_div, ndtri, stdtrit
 
 from ..._bridge.base import Bridge
 from ..._inputs.conversion import as_float
@@ -22,6 +22,8 @@ _EXPECTED_STAYERS = 5  # if origin and destination were unrelated. An empty diag
 _SAME_SHARE = 1e-4  # what adding up in float32 leaves, and more
 _SAMPLED = 2  # net flows this many times too small for the snapshots' changes come from a sample
 _NUDGE = 0.01  # of a coordinate, for the slope of the log plan
+_MOST_LEVERAGE = 0.8  # of a cell, if the snapshots may come from another count than the table
+_LEAST_FREEDOM = 3  # the scatter is also estimated from the smaller cells
 _LEAST_SLACK = 1e-6  # of 1 minus a leverage. A cell that is fitted exactly has no residual to go by
 
 _NO_STAYERS = (
@@ -150,23 +152,22 @@ class Flows(Evidence):
             return Appraisal()
         shares, logs = (np.asarray(part, float) for part in self._cells(optimum.bridge))
         means = shares.sum() * np.exp(logs)
-        fitted = len(optimum.logarithmic) + own_margins * (int(np.count_nonzero(np.concatenate(margins))) - 2) + 1
+        fitted = (
+            len(optimum.logarithmic) + own_margins * (int(np.count_nonzero(np.concatenate(margins))) - 2) + 1
+        )
         dispersion = 2 * self.size * kl_div(shares, np.maximum(means, np.finfo(float).tiny)).sum()
         if dispersion <= chance_deviance(self.size * means, fitted):
             return Appraisal()
-        leverages = np.zeros_like(means)
-        if own_margins:
-            leverages[: counts.size] = _leverages(means[: counts.size].reshape(counts.shape)).ravel()
-        scatter = self._jackknife(optimum, shares - means, means, leverages)
         poisson = np.diag(optimum.response) / self.size
-        # Few cells can make the first too small by chance, and the second takes all cells to scatter alike.
+        # As if every cell's variance were the same multiple of its mean.
         alike = poisson * dispersion / max(np.count_nonzero(means) - fitted, 1)
-        return Appraisal(np.maximum(np.maximum(scatter, alike) - poisson, 0))
+        variance = np.maximum(alike, self._sandwich(optimum, shares, means, own_margins))
+        return Appraisal(np.maximum(variance - poisson, 0))
 
-    def _jackknife(
-        self, optimum: Optimum, residuals: np.ndarray, means: np.ndarray, leverages: np.ndarray
+    def _sandwich(
+        self, optimum: Optimum, shares: np.ndarray, means: np.ndarray, own_margins: bool
     ) -> np.ndarray:
-        """The variance of the fit over leaving out each cell in turn: the sandwich estimator HC3."""
+        """The variance of the fit if each cell scatters by itself, as its own residual or all of them show."""
 
         def logs(move: np.ndarray) -> np.ndarray:
             bridge = optimum.evaluate(optimum.point.coordinates + move, None).warm
@@ -174,8 +175,26 @@ class Flows(Evidence):
 
         nudges = _NUDGE * np.eye(len(optimum.logarithmic))
         slopes = np.stack([(logs(nudge) - logs(-nudge)) / (2 * _NUDGE) for nudge in nudges], axis=1)
-        leverages = leverages + means * (slopes @ optimum.own_response * slopes).sum(axis=1)
-        return optimum.variances(slopes * (residuals / np.maximum(1 - leverages, _LEAST_SLACK))[:, None])
+        leverages = _leverages(np.asarray(optimum.bridge.plan(self.i), float)).ravel()
+        # Stayers are what is left over, and have no scatter of their own.
+        leverages = np.pad(leverages, (0, len(means) - len(leverages)), constant_values=1)
+        free = (leverages < _MOST_LEVERAGE) & (shares > 0) & (means > 0)
+        leverages = leverages.clip(max=1 if own_margins else _MOST_LEVERAGE)
+        if self.rest is not None:
+            leverages[-1] = 0
+        leverages += means * (slopes @ optimum.own_response * slopes).sum(axis=1)
+        slack = np.maximum(1 - leverages, _LEAST_SLACK)
+        # This is HC3, the variance over leaving out each cell in turn.
+        own = optimum.variances(slopes * ((shares - means) / slack)[:, None])
+        if not free.any():
+            return own
+        # A few large cells decide that, and their residuals may be small by chance.
+        relative = np.average(np.log(shares[free] / means[free]) ** 2 / slack[free], weights=means[free])
+        parts = (slopes[free] * means[free, None] @ optimum.response) ** 2
+        # Being few, they also call for Student's interval, with Satterthwaite's degrees of freedom.
+        freedom = np.nan_to_num(parts.sum(axis=0) ** 2 / (parts**2).sum(axis=0).clip(np.finfo(float).tiny))
+        student = stdtrit(np.maximum(freedom, _LEAST_FREEDOM), 0.975) / ndtri(0.975)
+        return np.maximum(own, relative * parts.sum(axis=0)) * student**2
 
 
 def _leverages(means: np.ndarray) -> np.ndarray:

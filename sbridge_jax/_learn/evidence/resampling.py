@@ -17,7 +17,7 @@ _SPLITS = 16  # enough for a standard error to 20%
 
 # If the snapshots were independent samples, a fit would already hold as much noise as halving adds, and could
 # not grow by more than a modest factor. Past this bias in a logarithm, they show particular individuals.
-_TIED = 1.5
+_TIED = 2.5
 
 # A fit that is all smoothing balances a bias in ε⁴ against a noise in ε^(-d/2), so that halving moves its
 # logarithm by 1 / (4 + d/2). One that moves by this share of that is mostly smoothing.

@@ -46,7 +46,8 @@ class PairIteration(Iteration):
 
     @property
     def anchored(self) -> bool:
-        return self.held and self.sweeper.absorbs
+        # A leak needs the digits of the whole potential.
+        return self.held and self.sweeper.absorbs and self.rows.closed
 
     def zero_potentials(self) -> Potentials:
         return jnp.zeros_like(self.rows.mass), jnp.zeros_like(self.columns.mass)
@@ -67,7 +68,9 @@ class PairIteration(Iteration):
         ceiling = _CEILING_MARGIN * self.summary.largest / scale + math.log(len(a)) + 1
         eps = jnp.finfo(a.dtype).eps
         least_noise = eps * (_SWEEP_ROUNDING + _KERNEL_ROUNDING * self.summary.rounding)
-        anchors = (absorbed.row, absorbed.column) if self.anchored else ()
+        anchors = ()
+        if self.anchored:
+            anchors = _if_firm(rows, absorbed.row, 0), _if_firm(columns, absorbed.column, 0)
 
         def sweep(apply: Callable[[Vector], Sums], correction: Vector, lengthening: Callable) -> Sweep:
             g, small_g = unknown + correction, unabsorbed + correction
@@ -84,8 +87,10 @@ class PairIteration(Iteration):
             potentials = f, g
             sizes = f * stiffness(rows), g
             if anchors:
-                potentials = answer.log_share - found.rows, small_g
-                sizes = tuple(map(_rounded_like, (rows, columns), anchors, potentials))
+                potentials = _if_firm(rows, answer.log_share - found.rows, f), _if_firm(columns, small_g, g)
+                row_size, column_size = map(_rounded_like, anchors, potentials)
+                # A soft target is computed from the whole potential.
+                sizes = row_size + (stiffness(rows) - 1) * jnp.abs(f), column_size
             row_noise = rounding_error(scaled_mass(a, row_tilt), sizes[0])
             too_low = (found.rows < -absorbed.span) & (a > 0)
             too_high = small_g + log_mass(b) > absorbed.span
@@ -157,14 +162,15 @@ class PairIteration(Iteration):
         return CoarseLevel(iteration, coarse.cluster_variance, prolong)
 
 
-def _rounded_like(marginal: Marginal, anchor: Vector, small: Vector) -> Vector:
+def _if_firm(marginal: Marginal, firm: Vector, soft: Vector | int) -> Vector:
+    """A softness above 1 keeps a potential small, and needs more of its digits than an anchor would leave."""
+    return firm if marginal.softness is None else jnp.where(marginal.softness < 1, firm, soft)
+
+
+def _rounded_like(anchor: Vector, small: Vector) -> Vector:
     """The size of a lone float whose rounding would disturb the plan as much as this potential's does."""
     size = jnp.abs(anchor)
-    if marginal.closed:
-        # A soft target is computed from the whole potential, as is a leak.
-        rests = _REST_ROUNDING * jnp.sqrt(size) + (stiffness(marginal) - 1) * size
-        size = jnp.where(size < exact_reach(size.dtype), rests, size)
-    return size + jnp.abs(small)
+    return jnp.where(size < exact_reach(size.dtype), _REST_ROUNDING * jnp.sqrt(size), size) + jnp.abs(small)
 
 
 def _log_rounding(sweeper: Sweeper, g: Vector, b: Vector) -> Vector:
