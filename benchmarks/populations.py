@@ -56,15 +56,14 @@ def colloids(folder):
         before, after = tracks.loc[frame], tracks.loc[frame + 24]
         both = before.index.intersection(after.index)
         same, seen = [padded(before.loc[both]), padded(after.loc[both])], [padded(before), padded(after)]
-        closed = [sb.fit(clouds, sb.Brownian(1.0), sb.NoDrift()).reference for clouds in (same, seen)]
+        closed = sb.fit(same, sb.Brownian(1.0), sb.NoDrift()).reference
         opened = sb.fit(seen, sb.BirthDeath(sb.Brownian(1.0), 0.1, 0.1), sb.NoDrift()).reference.motion
         tracked = ((after - before).dropna() ** 2).to_numpy().mean()
-        found.append([tracked, *(reference.epsilon for reference in (*closed, opened))])
+        found.append([tracked, *(reference.epsilon for reference in (closed, opened))])
     found = np.array(found, float)
     names = (
         "Tracked",
         "The same particles in both frames",
-        "All particles, closed",
         "All particles, `BirthDeath`",
     )
     return [

@@ -25,9 +25,9 @@ PUBLISHED = {
 def fitted(reference, clouds, times):
     middle = len(times) // 2
     evidence = sb.Holdout(times[middle], clouds[middle])
-    return sb.fit(
-        clouds[:middle] + clouds[middle + 1 :], reference(1.0), evidence, np.delete(times, middle)
-    ).reference
+    # The clouds are independent samples, so this epsilon is the best smoothing and not a physical value.
+    others = clouds[:middle] + clouds[middle + 1 :]
+    return sb.fit(others, reference(1.0), evidence, np.delete(times, middle), throw=False).reference
 
 
 def w2(one, other):

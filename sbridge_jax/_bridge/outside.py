@@ -28,5 +28,5 @@ def _warn(outside: Array) -> None:
         f"At this time {float(outside):.0%} of the mass is outside the grid, past its edge, and marginal leaves "
         "it out. If nothing can cross the edge, use sb.Brownian(epsilon, walls=True). Otherwise see all of "
         "it with marginal(t, grid=wider_axes).",
-        stacklevel=4,
+        stacklevel=5,
     )

@@ -36,10 +36,10 @@ def checked_times(times: Compensated) -> tuple[Compensated, list[Fault]]:
     valid = (jnp.isfinite(steps) & (steps > 0)).all()
     even = jnp.arange(len(steps) + 1, dtype=steps.dtype)
     repaired = Compensated(repair(times.rounded, valid, even), jnp.where(valid, times.remainder, 0))
-    coarse = _too_coarse(times.at(slice(1, None)), steps) | _too_coarse(times.at(slice(-1)), steps)
+    coarse = _too_coarse(times, steps.min())
     return repaired, [
         # Times that have been rounded to one number may have been valid.
-        Fault((coarse & (steps >= 0)).any(), Status.precision, _COARSE.format("times")),
+        Fault(coarse.any() & (steps >= 0).all(), Status.precision, _COARSE.format("times")),
         Fault(~valid, Status.invalid_times, "times must be finite and strictly increasing."),
     ]
 

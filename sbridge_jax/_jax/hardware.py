@@ -6,6 +6,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 from jax.core import Tracer
 from jax.sharding import AbstractMesh, AxisType, NamedSharding
 from jaxtyping import Array
@@ -47,7 +49,9 @@ def stored(*arrays: Array) -> tuple[Array, ...]:
     XLA's CPU compiler would otherwise compute them again for each entry of a matrix that they are broadcast
     to. It does not do so with a remainder, and this one changes nothing.
     """
-    return arrays if sizes().waits_for_host else tuple(jnp.fmod(jnp.stack(arrays), jnp.inf))
+    if sizes().waits_for_host:
+        return arrays
+    return tuple(lax.rem(jnp.stack(arrays), np.array(np.inf, arrays[0].dtype)))
 
 
 def _platform() -> str:

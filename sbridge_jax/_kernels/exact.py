@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float
 
 from .._jax import hardware
@@ -27,10 +28,9 @@ def exact_reach(dtype: Any) -> float:
 
 def split(values: Array, quantum: int) -> tuple[Array, Array]:
     """The nearest multiples of a power of two, and the rests."""
-    # The clip keeps a product that made `values` from being fused with the difference, and so unrounded.
-    limit = float(jnp.finfo(values.dtype).max) / 2
-    values = jnp.clip(values, -limit, limit)
-    multiples = quantum * jnp.round(values / quantum)
+    # The bound keeps a product that made `values` from being fused with the difference, and so unrounded.
+    values = lax.min(values, jnp.finfo(values.dtype).max)
+    multiples = quantum * lax.round(values / quantum, lax.RoundingMethod.TO_NEAREST_EVEN)
     return multiples, values - multiples
 
 

@@ -209,6 +209,8 @@ def fit(
         status = Status.max_steps if steps == max_steps else Status.converged
         if assessed:
             unpinned = search.flat_at(point) if curvature is None else curvature.unpinned(chart.logarithmic)
+            if unpinned.all():
+                doubt = ""
             unpinned |= bool(doubt)
             errors = np.where(unpinned, np.inf, errors if curvature is None else curvature.errors)
             if (unpinned & chart.scalar).any():

@@ -17,6 +17,7 @@ from .._inputs.snapshots import Snapshot
 from .._jax.batching import pooled
 from .._kernels.dense import Dense, raised
 from .._numerics.arrays import Scalar, Vector, dot
+from .._numerics.compensated import compensated
 from .._numerics.logs import reach
 from .._numerics.reductions import sums
 from .base import Segment, checked_positive
@@ -140,12 +141,11 @@ def _needed_remainder(costs: Any, epsilon: Any) -> Costs | None:
     """What rounding took from a NumPy matrix, if even its cheap entries are so large that this matters."""
     if not isinstance(costs, np.ndarray) or isinstance(epsilon, Tracer):
         return None
-    with np.errstate(invalid="ignore", over="ignore"):
-        lost = np.nan_to_num(
-            costs - costs.astype(jax.dtypes.canonicalize_dtype(costs.dtype)), posinf=0, neginf=0
-        )
-    cheapest = np.take_along_axis(lost, costs.argmin(axis=1, keepdims=True), axis=1)
-    return jnp.asarray(lost) if np.abs(cheapest).max() > _NEGLIGIBLE * float(epsilon) else None
+    dtype = jax.dtypes.canonicalize_dtype(costs.dtype)
+    cheapest = np.nan_to_num(np.concatenate([costs.min(axis=0), costs.min(axis=1)]), posinf=0, neginf=0)
+    if dtype == costs.dtype or np.finfo(dtype).eps * np.abs(cheapest).max() < _NEGLIGIBLE * float(epsilon):
+        return None
+    return jnp.nan_to_num(compensated(costs).remainder, posinf=0, neginf=0)
 
 
 class GibbsTransition(Transition):

@@ -35,7 +35,8 @@ def solve(
         times: the snapshots' times, increasing. By default they are evenly spaced over [0, 1].
         method: how to iterate. It changes the speed, never the answer.
         tol: the largest L1 distance allowed between a snapshot and the plan's marginal. By default 1e-8
-            in float64 and 1e-4 in float32, where rounding may ease it as far as 1e-3.
+            in float64 and 1e-4 in float32, where rounding may ease it as far as 1e-3. At 1e-4 or less the
+            solve also resolves the few who move, where nearly everyone stays.
         max_steps: the most sweeps to spend on each pair of snapshots.
         init: a bridge through snapshots of the same shapes, to start from.
         throw: raise if the input is invalid or the solve fails. Otherwise see `bridge.status`: a failed

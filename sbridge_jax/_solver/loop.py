@@ -75,6 +75,12 @@ class _Outset(NamedTuple):
     unknown: Vector
     scale: Scalar
     previous: Vector  # the answer at the scale before, times that scale
+
+
+class _Stages(NamedTuple):
+    tick: Count
+    members: Packed  # an `_Outset` and a `_Trial`
+    diagonal: Vector
     anchors: Potentials  # of the best potentials so far
 
 
@@ -88,8 +94,8 @@ def iterate(iteration: Iteration, settings: Settings, start: Potentials, schedul
     """Sweep from `start`, down through the schedule's epsilon scales."""
     meter = Meter() if settings.progress else None
 
-    def run_stage(state: tuple[Count, Packed, Vector]) -> tuple[Count, Packed, Vector]:
-        tick, packed, diagonal = state
+    def run_stage(state: _Stages) -> _Stages:
+        tick, packed, diagonal, anchors = state
         outset, trial = packed.unpacked()
         # Members of a batch go down together, so that a kernel which they share stays shared.
         running = trial.progress.status < 0
@@ -98,11 +104,9 @@ def iterate(iteration: Iteration, settings: Settings, start: Potentials, schedul
         unknown = iteration.centred(outset.unknown, outset.scale)
         stage = iteration.absorb(unknown, scale, settings.resolving)
         if iteration.anchored:
-            anchors = choose(due, stage.anchors, outset.anchors)
-            best = jax.tree.map(
-                lambda old, new, part: (old - new) + part, outset.anchors, anchors, trial.potentials
-            )
-            outset = outset._replace(anchors=anchors)
+            earlier = anchors
+            anchors = choose(due, stage.anchors, earlier)
+            best = jax.tree.map(lambda old, new, part: (old - new) + part, earlier, anchors, trial.potentials)
             trial = trial._replace(potentials=best)
         sweeps = _Sweeps(
             stage=stage,
@@ -120,7 +124,7 @@ def iterate(iteration: Iteration, settings: Settings, start: Potentials, schedul
         outset = _next_outset(
             outset._replace(unknown=unknown + trial.correction), trial.progress, due, settings, schedule
         )
-        return tick, Packed((outset, trial)), diagonal
+        return _Stages(tick, Packed((outset, trial)), diagonal, anchors)
 
     unknown = iteration.unknown(start)
     zeros = jnp.zeros_like(unknown)
@@ -131,16 +135,16 @@ def iterate(iteration: Iteration, settings: Settings, start: Potentials, schedul
         potentials=iteration.zero_potentials(),
         history=jnp.full((settings.history, iteration.snapshots), jnp.nan, unknown.dtype),
     )
-    outset = _Outset(unknown, schedule.first, zeros, anchors=trial.potentials if iteration.anchored else ())
-    state = jnp.int32(0), Packed((outset, trial)), zeros
+    members = Packed((_Outset(unknown, schedule.first, previous=zeros), trial))
+    state = _Stages(jnp.int32(0), members, zeros, anchors=trial.potentials if iteration.anchored else ())
     state = control.while_loop(
-        lambda state: batch_max(state[1].unpacked()[1].progress.status < 0), run_stage, state
+        lambda state: batch_max(state.members.unpacked()[1].progress.status < 0), run_stage, state
     )
-    outset, trial = state[1].unpacked()
+    trial = state.members.unpacked()[1]
     progress = trial.progress
     if meter:
         meter.close(progress.steps, progress.error)
-    anchors = outset.anchors or iteration.zero_potentials()
+    anchors = state.anchors or iteration.zero_potentials()
     return Solution(trial.potentials, anchors, progress.status, progress.error, progress.steps, trial.history)
 
 
@@ -158,7 +162,7 @@ def _next_outset(
     has_two = reached.scale < highest
     trend = jnp.where(lowering & has_two, answer - reached.previous, 0)
     previous = jnp.where(lowering, answer, reached.previous)
-    return _Outset((answer + trend / SCALE_RATIO) / scale, scale, previous, reached.anchors)
+    return _Outset((answer + trend / SCALE_RATIO) / scale, scale, previous)
 
 
 class _Sweeps(NamedTuple):
@@ -176,14 +180,14 @@ class _Sweeps(NamedTuple):
         forms = self.stage.forms
         resolving = self.settings.resolving
         measure = self.stage.jacobian_diagonal if self.settings.method.uses_diagonal or resolving else None
-        outset = tick
+        opening = tick
 
         def next_round(state: tuple[Count, Count, Packed, Vector]) -> tuple[Count, Count, Packed, Vector]:
             first, form, trial, diagonal = state
 
             def step(apply: Callable, tick: Count, now: _Round) -> _Round:
                 # Until the diagonal has been measured in this stage, everyone may stay.
-                exchange = jnp.where(first > outset, 1 - diagonal, 0) if measure else self.stage.exchange
+                exchange = jnp.where(first > opening, 1 - diagonal, 0) if measure else self.stage.exchange
                 preconditions = measure and self.settings.method.uses_diagonal
                 trial, sweep = self._advance(
                     apply, tick, form, now.trial.unpacked(), diagonal if preconditions else None, exchange
@@ -210,7 +214,7 @@ class _Sweeps(NamedTuple):
             if measure is not None:
                 wanted = self._ends_round(tick) & self._worth_measuring(tick, now.trial.unpacked().progress)
                 if resolving:
-                    wanted |= self.last_stage & (first == outset) & _sweeping(now.trial)
+                    wanted |= self.last_stage & (first == opening) & _sweeping(now.trial)
                 diagonal = control.cond(wanted, measure, lambda _: diagonal, now.linearised_at)
             return tick, now.form, now.trial, diagonal
 

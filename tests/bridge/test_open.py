@@ -5,6 +5,7 @@ import numpy as np
 import ot
 import pytest
 from scipy.interpolate import CubicSpline
+from scipy.special import logsumexp
 from scipy.stats import norm
 
 import sbridge_jax as sb
@@ -94,3 +95,17 @@ def test_rates_are_learned():
     fit = sb.fit([sb.Cloud(start), sb.Cloud(end)], sb.BirthDeath(sb.Brownian(20.0), 1.0, 0.01), sb.NoDrift())
     misses = np.abs(np.array(fit.reference.learned()) - [0.5, 0.15, 0.3])
     assert (misses < 3 * np.array(fit.stderr)).all() and max(fit.stderr) < 0.06
+
+
+def test_the_log_plan_of_mass_that_is_given_up():
+    x, y, third = np.array([0, 1, 17.0]), np.array([0, 1, 2.0]), np.ones(3) / 3
+    for shift in 0, 60:
+        snapshots = softened([sb.Cloud(x, third), sb.Cloud(y + shift, third)], (1.0, 2.0))
+        logs = np.float64(sb.solve(snapshots, sb.Brownian(0.05)).log_plan())
+        # At the optimum the plan's own marginals give its potentials.
+        f, g = (-penalty * (logsumexp(logs, axis) - np.log(third)) for axis, penalty in ((1, 1.0), (0, 2.0)))
+        expected = (f[:, None] + g - action(x, y + shift)) / 0.05 + 2 * np.log(third)
+        assert logs.min() < -700
+        np.testing.assert_allclose(logs, expected, rtol=1e-3, atol=0.05)
+    logs = sb.solve([sb.Cloud(x), sb.Cloud(y)], sb.BirthDeath(sb.Brownian(0.25), 0.1, 0.1)).log_plan()
+    np.testing.assert_allclose(np.diff(np.diff(logs, axis=0), axis=1), np.outer([1, 16], [4, 4]), rtol=1e-3)

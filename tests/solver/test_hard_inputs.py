@@ -31,11 +31,7 @@ def test_a_tiny_mass_is_matched_too(dtype, kind):
 
 
 def test_map_coordinates(dtype, kind):
-    if kind is KINDS["function"] and dtype == np.float32:
-        with pytest.raises(sb.BridgeError, match="Subtract a common centre"):
-            check(kind, x=X + 5e6, y=Y + 5e6)
-    else:
-        check(kind, x=X + 5e6, y=Y + 5e6)
+    check(kind, x=X + 5e6, y=Y + 5e6)
 
 
 def test_timestamps():
@@ -47,7 +43,7 @@ def test_timestamps():
 
 
 def test_extreme_cost_is_right_or_asks_for_float64(dtype, kind):
-    if dtype == np.float32 and not sb.solve(*kind(X, Y, A, B, 4.5e-6), throw=False).converged:
+    if dtype == np.float32 and kind is KINDS["plane"]:
         with pytest.raises(sb.BridgeError, match="float64"):
             sb.solve(*kind(X, Y, A, B, 4.5e-6))
     else:

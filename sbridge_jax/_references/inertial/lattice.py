@@ -37,7 +37,7 @@ from .window import Outer, Window, window_spans
 _SPACING, _STRETCH = 1.35, 1.2
 _NOISE_REACH = 4.5  # standard deviations
 _TAIL = 1e-4  # the share of a snapshot's mass and variance that the lattices need not reach
-_COPIES = 8  # of each message, that a solve holds at once
+_COPIES = 10  # of each message, that a solve holds at once
 _OBJECTIVES = {"path": Path, "pairwise": Pairwise}
 
 _TOO_NARROW = (

@@ -28,7 +28,7 @@ from . import splines
 from .base import Course, Frame, InertialLaw, Model, WithInertia
 from .mixture import Mixture
 
-_COPIES = 8  # of each matrix over two snapshots, that a solve holds at once
+_COPIES = 4  # of each matrix over two snapshots, for each interval's law and for the loop
 _FEATURE_COPIES = 4  # of each feature of a pair, that a readout holds at once
 # Between sparse clouds a path's neighbours shape its density. Among many pairs that averages out.
 _MOST_GROUPS = 8
@@ -72,7 +72,8 @@ class ThreePoint(WithInertia):
                 f"{self.max_terms:.2g}. Subsample, use sb.Inertial in 1 or 2 dimensions, or raise the limit."
             )
         pairs = sum(counts[k] * other for k in range(1, len(counts)) for other in counts[k + 1 : k + 3])
-        check_memory(_COPIES * float(pairs), self.epsilon.dtype, self.max_bytes, "Subsample")
+        copies = _COPIES * (len(snapshots) + 1)
+        check_memory(copies * float(pairs), self.epsilon.dtype, self.max_bytes, "Subsample")
 
     def model(
         self, snapshots: Sequence[Snapshot], durations: Vector, sizes: Any
