@@ -94,7 +94,11 @@ def test_a_masked_entry_has_no_mass():
 
 @pytest.mark.parametrize(
     ("reference", "shape"),
-    [(sb.ThreePoint(0.1), (100_000, 2)), (sb.Inertial(0.1, resolution=(400, 4)), (2_000_000, 1))],
+    [
+        (sb.ThreePoint(0.1), (100_000, 2)),
+        (sb.Inertial(0.1, resolution=(400, 4)), (2_000_000, 1)),
+        (sb.Gibbs(half_square), (23_000, 2)),
+    ],
 )
 def test_memory_counts_as_well_as_work(reference, shape):
     points = jax.ShapeDtypeStruct(shape, np.float32)

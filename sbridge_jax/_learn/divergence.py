@@ -89,7 +89,7 @@ def divergence(
         )
     problem = problem.sized()
     # The value is stationary in the potentials, and a derivative refines them itself.
-    settings = dataclasses.replace(make_settings(problem.dtype, method, tol, max_steps), resolving=False)
+    settings = dataclasses.replace(make_settings(problem.dtype, method, tol, max_steps), may_resolve=False)
     value, state, verdict = _divergence(problem, settings, lax.stop_gradient(init), return_state, throw)
     value = verdict.enforce(value) if throw else value
     return (value, state) if return_state else value

@@ -13,6 +13,7 @@ from jaxtyping import Array, Float
 
 from .._inputs.conversion import as_float, as_parameter, repair
 from .._inputs.failures import Fault, Status
+from .._inputs.limits import MAX_BYTES, TooLarge, check_memory
 from .._inputs.snapshots import Snapshot
 from .._jax.batching import pooled
 from .._kernels.dense import Dense, raised
@@ -36,6 +37,7 @@ _TOO_DEAR = (
     "Mass must make moves whose cost over epsilon is too large for this precision to tell them apart. Use "
     "float64 or a larger epsilon. If a huge cost is meant to forbid a move, the problem is infeasible."
 )
+_COPIES = 5  # of the matrix, that a solve holds at once
 _NEGLIGIBLE = 1e-4  # in the log kernel
 _MOST_ROUNDING = 0.06  # the spacing of floats at the plan's mean log kernel. A plan is then within 1%
 
@@ -48,6 +50,7 @@ class Gibbs(Markov):
             pytree such as an Equinox module, from two points of shape `(d,)` to a scalar.
         epsilon: the temperature, in units of cost.
         max_entries: the largest cost matrix that a callable may be evaluated into.
+        max_bytes: the most memory that a solve with a callable may need.
 
     >>> bridge = sb.solve([[0.3, 0.7], [0.6, 0.4]], sb.Gibbs([[0, np.inf], [1, 0]]))
     >>> np.asarray(bridge.plan()).round(3).tolist() == np.float32([[0.3, 0], [0.3, 0.4]]).tolist()
@@ -57,10 +60,13 @@ class Gibbs(Markov):
     cost: Costs | Callable[[Array, Array], Any]
     epsilon: Scalar
     max_entries: int = eqx.field(static=True)
+    max_bytes: float | int = eqx.field(static=True)
     _remainder: Costs | None = eqx.field(repr=False)
     symmetric: ClassVar[bool] = False
 
-    def __init__(self, cost: Any, epsilon: Any = 1.0, *, max_entries: int = 2**29) -> None:
+    def __init__(
+        self, cost: Any, epsilon: Any = 1.0, *, max_entries: int = 2**29, max_bytes: Any = MAX_BYTES
+    ) -> None:
         self.epsilon = as_parameter(epsilon, "epsilon")
         if not callable(cost):
             cost = as_float(cost, "Gibbs' cost", masked=np.inf)
@@ -73,6 +79,7 @@ class Gibbs(Markov):
             # As a `Partial`, a plain function is structure, and can pass through `jax.jit`.
             self.cost = jax.tree_util.Partial(cost) if jax.tree_util.all_leaves([cost]) else cost
         self.max_entries = max_entries
+        self.max_bytes = max_bytes
 
     def checked(self) -> tuple["Gibbs", list[Fault]]:
         epsilon, fault = checked_positive(self.epsilon, "epsilon")
@@ -121,10 +128,16 @@ class Gibbs(Markov):
     ) -> tuple[Costs, list[Fault]]:
         x, y = start.sites().points(), end.sites().points()
         if len(x) * len(y) > self.max_entries:
-            raise ValueError(
+            raise TooLarge(
                 f"Gibbs' cost matrix would have {len(x)} × {len(y)} entries, more than max_entries = "
                 f"{self.max_entries}. Raise that, or use sb.Brownian, which needs no matrix."
             )
+        check_memory(
+            _COPIES * float(len(x) * len(y)),
+            x.dtype,
+            self.max_bytes,
+            "Use sb.Brownian, which needs no matrix",
+        )
         a, b = pooled(masses, lax.stop_gradient((x, y)))
 
         x, y, faults = cost_points(cost, start, end, a, b, self.epsilon)

@@ -3,6 +3,8 @@
 from typing import Any
 
 import equinox as eqx
+import jax
+from jax.core import Tracer
 
 from .._bridge.base import Bridge, Start
 from .._solver.methods import Method
@@ -51,7 +53,8 @@ def solve(
     0.5
     """
     problem = as_problem(marginals, reference, times).sized()
-    settings = make_settings(problem.dtype, method, tol, max_steps, history, progress)
+    traced = any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(problem))
+    settings = make_settings(problem.dtype, method, tol, max_steps, history, progress, traced)
     bridge, verdict = solve_problem(problem, settings, _starts_from(init, problem), throw)
     if not throw:
         return bridge

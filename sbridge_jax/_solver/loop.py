@@ -25,7 +25,7 @@ from .._numerics.arrays import Count, Flag, Scalar, Vector, choose
 from .implicit.conjugate_gradient import DIAGONAL_ROUNDING
 from .methods import Turn
 from .progress import Meter
-from .stopping import LOWER_SCALE, RESTART, SWEEP, Progress, Settings, judge
+from .stopping import LOWER_SCALE, RESTART, SWEEP, Exchange, Progress, Settings, judge
 from .systems.base import Iteration, Potentials, Stage, Sweep
 
 SCALE_RATIO = 4.0  # from one stage to the next
@@ -102,7 +102,7 @@ def iterate(iteration: Iteration, settings: Settings, start: Potentials, schedul
         scale = batch_max(jnp.where(running, outset.scale, 1))
         due = running & (outset.scale == scale)
         unknown = iteration.centred(outset.unknown, outset.scale)
-        stage = iteration.absorb(unknown, scale, settings.resolving)
+        stage = iteration.absorb(unknown, scale, settings.may_resolve)
         if iteration.anchored:
             earlier = anchors
             anchors = choose(due, stage.anchors, earlier)
@@ -129,7 +129,7 @@ def iterate(iteration: Iteration, settings: Settings, start: Potentials, schedul
     unknown = iteration.unknown(start)
     zeros = jnp.zeros_like(unknown)
     trial = _Trial(
-        progress=Progress.start(unknown.dtype, settings.resolving),
+        progress=Progress.start(unknown.dtype, settings.may_resolve),
         correction=zeros,
         memory=settings.method.start(unknown),
         potentials=iteration.zero_potentials(),
@@ -144,7 +144,7 @@ def iterate(iteration: Iteration, settings: Settings, start: Potentials, schedul
     progress = trial.progress
     if meter:
         meter.close(progress.steps, progress.error)
-    anchors = state.anchors or iteration.zero_potentials()
+    anchors = state.anchors or control.varying(iteration.zero_potentials())
     return Solution(trial.potentials, anchors, progress.status, progress.error, progress.steps, trial.history)
 
 
@@ -178,16 +178,17 @@ class _Sweeps(NamedTuple):
     def run(self, tick: Count, trial: _Trial, diagonal: Vector) -> tuple[Count, _Trial, Vector]:
         """`tick` counts the sweeps of the whole batch."""
         forms = self.stage.forms
-        resolving = self.settings.resolving
-        measure = self.stage.jacobian_diagonal if self.settings.method.uses_diagonal or resolving else None
+        may_resolve = self.settings.may_resolve
+        measure = self.stage.jacobian_diagonal if self.settings.method.uses_diagonal or may_resolve else None
         opening = tick
 
         def next_round(state: tuple[Count, Count, Packed, Vector]) -> tuple[Count, Count, Packed, Vector]:
             first, form, trial, diagonal = state
 
             def step(apply: Callable, tick: Count, now: _Round) -> _Round:
-                # Until the diagonal has been measured in this stage, everyone may stay.
-                exchange = jnp.where(first > opening, 1 - diagonal, 0) if measure else self.stage.exchange
+                exchange = Exchange(self.stage.exchange, measured=jnp.array(True))
+                if measure and may_resolve:
+                    exchange = Exchange(1 - diagonal, measured=first > opening)
                 preconditions = measure and self.settings.method.uses_diagonal
                 trial, sweep = self._advance(
                     apply, tick, form, now.trial.unpacked(), diagonal if preconditions else None, exchange
@@ -213,8 +214,8 @@ class _Sweeps(NamedTuple):
                 now = step(functools.partial(control.switch, form, forms), first, now)
             if measure is not None:
                 wanted = self._ends_round(tick) & self._worth_measuring(tick, now.trial.unpacked().progress)
-                if resolving:
-                    wanted |= self.last_stage & (first == opening) & _sweeping(now.trial)
+                if may_resolve:
+                    wanted |= self.last_stage & (first == opening) & batch_max(self.settings.resolving)
                 diagonal = control.cond(wanted, measure, lambda _: diagonal, now.linearised_at)
             return tick, now.form, now.trial, diagonal
 
@@ -228,11 +229,17 @@ class _Sweeps(NamedTuple):
         return (tick + 1) & (length - 1) < hardware.inner_iterations(self.terms)
 
     def _worth_measuring(self, tick: Count, progress: Progress) -> Flag:
-        far = self.settings.resolving or progress.least_error > _NEARLY_DONE * self.settings.tol
+        far = self.settings.resolving | (progress.least_error > _NEARLY_DONE * self.settings.tol)
         return batch_max((progress.status == SWEEP) & ((tick > _SLOW) | self.last_stage & far))
 
     def _advance(
-        self, apply: Callable, tick: Count, form: Count, trial: _Trial, diagonal: Vector | None, exchange: Any
+        self,
+        apply: Callable,
+        tick: Count,
+        form: Count,
+        trial: _Trial,
+        diagonal: Vector | None,
+        exchange: Exchange,
     ) -> tuple[_Trial, Sweep]:
         """One sweep, and the move to the next trial."""
         before = trial.progress

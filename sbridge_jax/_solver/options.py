@@ -4,14 +4,13 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax.core import Tracer
 
 from .._inputs.conversion import as_parameter
 from .._inputs.failures import Fault, Status
 from .._numerics.arrays import Count
 from .lbfgs import LBFGS
 from .methods import Method
-from .stopping import Settings
+from .stopping import RESOLVING_TOL, Settings
 
 MAX_STEPS = 100_000
 MOST_STEPS = 2**24  # the loop holds its counters in the dtype of the problem
@@ -38,14 +37,22 @@ _TOL_64 = 1e-8, 1e-8
 
 
 def make_settings(
-    dtype: Any, method: Method | None, tol: Any, max_steps: Any, history: bool = False, progress: bool = False
+    dtype: Any,
+    method: Method | None,
+    tol: Any,
+    max_steps: Any,
+    history: bool = False,
+    progress: bool = False,
+    traced: bool = False,
 ) -> Settings:
-    """Fill in the defaults. The numbers become arrays, so that changing them compiles nothing."""
+    """Fill in the defaults. The numbers become arrays, so that changing them compiles nothing.
+
+    A problem that is `traced` is compiled with its caller anyway, and so may leave out what `tol` rules out.
+    """
     method = LBFGS() if method is None else method
     if not isinstance(method, Method):
         raise TypeError(f"method must be sb.LBFGS(...) or sb.Sinkhorn(...), not {method!r}.")
-    # One that is traced may be of any size.
-    resolving = tol is None or isinstance(tol, Tracer) or bool(np.all(np.asarray(tol) <= 1.001 * _TOL_32[0]))
+    may_resolve = not (traced and isinstance(tol, float) and tol > RESOLVING_TOL)
     if tol is None:
         tol, eased = np.array(_TOL_32 if dtype == np.float32 else _TOL_64, dtype)
     else:
@@ -60,7 +67,7 @@ def make_settings(
         max_steps=jnp.asarray(max_steps, jnp.int32),
         history=rows,
         progress=progress,
-        resolving=resolving,
+        may_resolve=may_resolve,
     )
 
 

@@ -36,6 +36,8 @@ _POOR_START = 0.3  # an L1 error
 # along a chain of neighbours, and where few move the marginals' own error has done less to bound the sum.
 _RESOLVED_STEP = 3e-3
 _RESOLVED_POWER = 1.5
+RESOLVING_TOL = 1.001e-4  # a larger one asks only for the marginals
+_MOST_RESOLVING = 2**15  # sweeps, in which even plain steps resolve an s of 2e-4
 _LEAST_RESOLVED = 1e-10  # of the mass: less than one person in the world
 _BRIEF_PATIENCE = 16  # sweeps without progress, for steps that are within `_NOISE_FLOOR` of resolved
 
@@ -50,7 +52,11 @@ class Settings(eqx.Module):
     history: int = eqx.field(static=True, default=0)  # the most steps to record
     progress: bool = eqx.field(static=True, default=False)
     thorough: bool = eqx.field(static=True, default=False)  # see `FixedPoint`
-    resolving: bool = eqx.field(static=True, default=False)
+    may_resolve: bool = eqx.field(static=True, default=False)  # if not, the program is smaller
+
+    @property
+    def resolving(self) -> Flag:
+        return (self.tol <= RESOLVING_TOL) & self.may_resolve
 
 
 class Progress(NamedTuple):
@@ -67,7 +73,7 @@ class Progress(NamedTuple):
     roughness: Scalar | None  # if resolving, the least `_roughness` of a trial whose error was small enough
 
     @staticmethod
-    def start(dtype: Any, resolving: bool) -> "Progress":
+    def start(dtype: Any, may_resolve: bool) -> "Progress":
         return Progress(
             status=jnp.int32(ABSORB),
             steps=jnp.int32(0),
@@ -77,8 +83,13 @@ class Progress(NamedTuple):
             stalled=jnp.int32(0),
             within=jnp.array(False),
             absorbed=jnp.array(True),
-            roughness=jnp.array(jnp.inf, dtype) if resolving else None,
+            roughness=jnp.array(jnp.inf, dtype) if may_resolve else None,
         )
+
+
+class Exchange(NamedTuple):
+    share: Any  # s, for each site or for all
+    measured: Flag  # in this stage. Until then it is a guess, on which no solve may end
 
 
 class Judgement(NamedTuple):
@@ -95,7 +106,7 @@ def judge(
     last_stage: Flag,
     may_restart: Flag,
     form: Count,
-    exchange: Any,
+    exchange: Exchange,
 ) -> Judgement:
     """Decide from the sweep at the present trial, which took the given `form`, whether to go on."""
     first = before.stage_steps == 0
@@ -111,20 +122,24 @@ def judge(
     # Trials may overshoot, so a solve that is cut short returns its best.
     best = first | (error < before.error)
     matched = within
+    known = jnp.array(True)
     exhausted = jnp.array(False)
     roughness = before.roughness
     if roughness is not None:
-        now = jnp.where(within, _roughness(sweep, exchange), jnp.inf)
-        matched |= roughness < jnp.inf
+        now = jnp.where(within, _roughness(sweep, exchange.share) * settings.resolving, jnp.inf)
+        within &= now <= 1
+        known = exchange.measured | ~settings.resolving
+        now = jnp.where(known, now, jnp.inf)
+        matched = jnp.minimum(now, roughness) < jnp.inf
         best = jnp.where(matched, now < roughness, best)
         stalled = jnp.where(matched, jnp.where(now < _PROGRESS * roughness, 0, before.stalled + 1), stalled)
         roughness = jnp.where(now < _PROGRESS * roughness, now, roughness)
         exhausted = matched & (stalled > jnp.where(roughness <= _NOISE_FLOOR, _BRIEF_PATIENCE, patience))
-        within &= now <= 1
+        exhausted |= matched & (steps > _MOST_RESOLVING)
     # An L1 error cannot see tiny masses. One plain step at the end matches them too.
-    converged = exhausted | within & (before.within | sweep.settled | out_of_steps)
+    converged = exhausted | within & (known & (before.within | sweep.settled) | out_of_steps)
     hopeless = (sweep.noise >= tol) | (stalled > patience)
-    lost_in_noise = hopeless & (least_error <= _NOISE_FLOOR * sweep.noise) & ~matched
+    lost_in_noise = hopeless & (least_error <= _NOISE_FLOOR * sweep.noise) & ~matched & ~within
 
     stage_tol = jnp.maximum(
         jnp.minimum(_STAGE_TOL, _STAGE_EASING * settings.tol), _NOISE_MARGIN * sweep.noise

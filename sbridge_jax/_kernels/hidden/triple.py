@@ -28,7 +28,7 @@ LEAST_SHARE = (
 class Groups(NamedTuple):
     """How to split the choices of a third point, for each pair, into groups of points near one another."""
 
-    count: int
+    number: int
     points: Points
 
     def members(self, chances: Float[Array, "pairs n"]) -> Float[Array, "pairs count n"]:
@@ -41,8 +41,8 @@ class Groups(NamedTuple):
             return jnp.minimum(gaps, nearest), jnp.where(gaps < nearest, index.astype(group.dtype), group)
 
         state = squares[jnp.argmax(chances, axis=1)], jnp.zeros_like(chances, jnp.int32)
-        group = control.fori_loop(jnp.int32(1), jnp.int32(self.count), seed, state)[1]
-        return jax.nn.one_hot(group, self.count, dtype=chances.dtype, axis=1)
+        group = control.fori_loop(jnp.int32(1), jnp.int32(self.number), seed, state)[1]
+        return jax.nn.one_hot(group, self.number, dtype=chances.dtype, axis=1)
 
 
 class Grouped(NamedTuple):
@@ -82,13 +82,13 @@ class Triple(Step):
     def _means(self, across: Array, logits: Array, features: Features, groups: Groups) -> Grouped:
         def mean(row: Vector, values: Array) -> tuple[Array, Array]:
             chances = jax.nn.softmax(across + row[None], axis=1)
-            if groups.count == 1:
+            if groups.number == 1:
                 return jnp.ones_like(chances[:, :1]), dot(chances, values)[:, None]
             parts = chances[:, None] * groups.members(lax.stop_gradient(chances))
             shares = parts.sum(axis=2)
             return shares, dot(parts, values) / jnp.where(shares > LEAST_SHARE, shares, 1)[..., None]
 
-        width = groups.count * (self.across.size + features[0].size)
+        width = groups.number * (self.across.size + features[0].size)
         return Grouped(*self._each_here(mean, logits, features, width=width))
 
     def mean_behind(self, message: Message, weights: Vector, features: Features, groups: Groups) -> Grouped:

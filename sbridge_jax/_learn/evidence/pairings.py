@@ -5,6 +5,8 @@ with none the last row. Each step proposes many moves that share no row or colum
 looking at the state, and each is its own reverse.
 """
 
+from typing import Any
+
 import numpy as np
 from scipy import sparse
 from scipy.optimize import linear_sum_assignment
@@ -50,7 +52,7 @@ def draw_pairings(log_weights: np.ndarray) -> np.ndarray:
     return np.concatenate(draws[_BURN_IN:])
 
 
-def _disjoint(rng: np.random.Generator, affinities: sparse.sparray, offset: int) -> list[tuple]:
+def _disjoint(rng: np.random.Generator, affinities: Any, offset: int) -> list[tuple]:
     """Random sets of entries with no end in common, favouring large ones. Columns count from `offset`."""
     entries = sparse.coo_array(affinities)
     rows, columns = entries.coords
@@ -58,7 +60,7 @@ def _disjoint(rng: np.random.Generator, affinities: sparse.sparray, offset: int)
     for _ in range(_ROUNDS):
         # Each entry starts a timer, and is chosen if its own runs out first at both of its ends.
         times = rng.exponential(size=entries.nnz) / entries.data
-        soonest = np.full(offset + max(entries.shape), np.inf)
+        soonest = np.full(offset + max(affinities.shape), np.inf)
         np.minimum.at(soonest, rows, times)
         np.minimum.at(soonest, offset + columns, times)
         chosen = (times == soonest[rows]) & (times == soonest[offset + columns])

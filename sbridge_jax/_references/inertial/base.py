@@ -125,7 +125,6 @@ class InertialLaw(SpatialLaw):
     """One interval of a solved chain. Its kernel is the plan, divided by the two masses."""
 
     course: eqx.AbstractVar[Course]
-    epsilon: eqx.AbstractVar[Scalar]
 
     @property
     @abc.abstractmethod
@@ -153,9 +152,6 @@ class InertialLaw(SpatialLaw):
         """KL from free motion forward and backward, ∫μ log μ at both ends, and ∫ρ log ρ at the start."""
         raise ValueError(NO_PHASE_SPACE)
 
-    def finest_spread(self) -> Scalar:
-        return _pinned_spread(self.epsilon, self.course.duration)
-
     def doubts(self, ends: Ends) -> list[Fault]:
         return []
 
@@ -169,11 +165,6 @@ class InertialLaw(SpatialLaw):
     def marginal(self, ends: Ends, moment: Moment, grid: Grid) -> tuple[Float[Array, "..."], list[Fault]]:
         cells: Any = self.course.relative(grid, moment)
         return self.read(moment, lambda law: law.cell_masses(cells)), []
-
-
-def _pinned_spread(epsilon: Scalar, duration: Scalar) -> Scalar:
-    """Of the end of a step, given its start and both of its velocities."""
-    return jnp.sqrt(epsilon * duration**3 / 12)
 
 
 NO_PHASE_SPACE = "This needs the law in phase space, which ThreePoint does not have. Use sb.Inertial."
@@ -235,7 +226,7 @@ class WithInertia(Reference):
             chain = dataclasses.replace(chain, marginals=marginals)
             faults.append(unequal_totals(segment))
         parts = zip(segment.snapshots, model.frame.masses, strict=True)
-        noise = _pinned_spread(self.epsilon, segment.durations.min())
+        noise = splines.step_spread(self.epsilon, segment.durations.min())
         faults.append(rounded_away([(each, moments(each, mass)) for each, mass in parts], noise))
         summary = model.frame.summary(model.bending)
         temperature = self.epsilon * segment.durations.mean() ** 3

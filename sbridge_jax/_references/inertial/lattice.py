@@ -260,7 +260,7 @@ class InertialModel(Model):
         frame = self.frame
         steps: Any = self.chain.steps
 
-        spans = window_spans([len(mass) for mass in frame.masses]) if self.exact else []
+        spans = window_spans([len(mass) for mass in frame.masses], len(frame.means[0])) if self.exact else []
 
         def window(k: int) -> Window:
             first, last = spans[k]
@@ -272,6 +272,10 @@ class InertialModel(Model):
                 ends=(
                     Outer(self.velocities[first], factors[first].start),
                     Outer(self.velocities[last], factors[last - 1].end),
+                ),
+                own=(
+                    Outer(self.velocities[k], factors[k].start),
+                    Outer(self.velocities[k + 1], factors[k].end),
                 ),
                 durations=frame.durations[first:last],
                 epsilon=frame.epsilon,

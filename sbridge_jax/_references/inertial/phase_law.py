@@ -22,6 +22,7 @@ from ..._numerics.arrays import Scalar, Vector, dot
 from ..._numerics.logs import log_mass
 from ..._numerics.tiles import map_tiles
 from ..laws import RESOLVED_SPREAD
+from . import splines
 from .base import Course, InertialLaw
 from .mixture import Mixture
 from .side import Side, interpolate
@@ -69,6 +70,9 @@ class PhaseLaw(InertialLaw):
     @property
     def kernel(self) -> Projected:
         return Projected(self.step, self.start.factor, self.end.factor)
+
+    def finest_spread(self) -> Scalar:
+        return splines.step_spread(self.epsilon, self.course.duration)
 
     def _from_nearer_end(self, moment: Moment, function: Callable[[View], Tree]) -> Tree:
         h = self.course.duration

@@ -75,6 +75,11 @@ def between(
     return weights, pinned_noise(s, durations[k]) + loose, on_slopes
 
 
+def step_spread(epsilon: Scalar, duration: Scalar) -> Scalar:
+    """Of the end of a step, given its start and both of its velocities."""
+    return jnp.sqrt(epsilon * duration**3 / 12)
+
+
 def least_variance(epsilon: Scalar, duration: Scalar) -> Scalar:
     """Of a position. It keeps a Gaussian at a snapshot's own time finite."""
     return 1e-12 * epsilon * duration**3

@@ -122,6 +122,9 @@ class ThreePointLaw(InertialLaw):
     def kernel(self) -> Dense:
         return Dense(self._log_pairs(self.index).T)
 
+    def finest_spread(self) -> Scalar:
+        return splines.step_spread(self.epsilon, self.course.duration)
+
     def _log_pairs(self, interval: int) -> Float[Array, "end start"]:
         return self.factors[interval].ahead + self.factors[interval].end
 

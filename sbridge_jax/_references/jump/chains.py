@@ -64,7 +64,7 @@ class Jumping(Markov):
         log_kernel, guessed = log_transitions(jumps)
         zeros = jnp.zeros_like(jumps[0])
         one = jnp.ones_like(duration)
-        transition = JumpTransition(Dense(log_kernel), (zeros, zeros), one, one, jumps, guessed)
+        transition = JumpTransition(Dense(log_kernel), (zeros, zeros), one, one, jumps, guessed)  # pyright: ignore[reportCallIssue]
         return transition, [Fault(~slow, Status.precision, message)]
 
 

@@ -39,7 +39,7 @@ class Target(NamedTuple):
         """With no site's share of the `given` mass lost to underflow. See `floored_tilt`."""
         if isinstance(self.log_tilt, float):
             return self
-        log_tilt = floored_tilt(given, self.log_tilt)
+        log_tilt = floored_tilt(given, jnp.asarray(self.log_tilt))
         return self._replace(mass=tilted(given, log_tilt), log_tilt=log_tilt)
 
     def ratio(self, moved: Vector) -> Vector:
