@@ -64,6 +64,7 @@ def test_on_a_line_with_too_many_paths_to_enumerate(monkeypatch):
 
 
 def test_in_the_plane_with_too_many_paths_to_enumerate(monkeypatch):
+    # So few sites average out less of the sampling than the 33 with which it begins.
     monkeypatch.setattr("sbridge_jax._references.inertial.window._FEW_PATHS", 0)
     monkeypatch.setattr("sbridge_jax._references.inertial.window._MOST_PATHS", 12**4 - 1)
-    assert_exact(sb.Inertial(3.0), clouds(12, 2), 0.03)
+    assert_exact(sb.Inertial(3.0), clouds(12, 2), 0.05)

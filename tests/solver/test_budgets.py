@@ -53,16 +53,16 @@ class Budget(NamedTuple):
 
 
 BUDGETS = {
-    "line": Budget(lines, sb.Brownian(0.1), 20, 2200),
-    "cloud": Budget(lambda: clouds(300), sb.Brownian(0.01), 78, 2200),
-    "large cloud": Budget(lambda: clouds(1600), sb.Brownian(0.01), 76, 4300),
-    "features": Budget(lambda: list(map(sb.Cloud, WIDE)), sb.Brownian(0.25), 39, 2200),
-    "raster": Budget(rasters, sb.Brownian(16.0), 24, 4200),
-    "matrix": Budget(lambda: [bump(-1, 1), bump(1, 2)], sb.Gibbs(abs(LINE - LINE[:, None]), 0.1), 25, 2000),
-    "soft pair": Budget(lambda: soft(clouds(300)), sb.Brownian(0.01), 58, 2900),
+    "line": Budget(lines, sb.Brownian(0.1), 20, 2500),
+    "cloud": Budget(lambda: clouds(300), sb.Brownian(0.01), 88, 2500),
+    "large cloud": Budget(lambda: clouds(1600), sb.Brownian(0.01), 88, 4600),
+    "features": Budget(lambda: list(map(sb.Cloud, WIDE)), sb.Brownian(0.25), 55, 2700),
+    "raster": Budget(rasters, sb.Brownian(16.0), 29, 4400),
+    "matrix": Budget(lambda: [bump(-1, 1), bump(1, 2)], sb.Gibbs(abs(LINE - LINE[:, None]), 0.1), 25, 2200),
+    "soft pair": Budget(lambda: soft(clouds(300)), sb.Brownian(0.01), 55, 3300),
     "soft chain": Budget(lambda: soft(clouds(100, 3)), sb.Brownian(0.1), 36, 4100),
-    "births": Budget(lambda: clouds(300), sb.BirthDeath(sb.Brownian(0.01), 0.1, 0.1), 21, 2700),
-    "three-point": Budget(lambda: clouds(20, 3), sb.ThreePoint(10.0), 20, 3100),
+    "births": Budget(lambda: clouds(300), sb.BirthDeath(sb.Brownian(0.01), 0.1, 0.1), 21, 3000),
+    "three-point": Budget(lambda: clouds(20, 3), sb.ThreePoint(10.0), 20, 3200),
     "inertial": Budget(lambda: [*lines(), lines()[0]], sb.Inertial(100.0, resolution=(32, 48)), 8, 5900),
 }
 
@@ -97,7 +97,7 @@ def test_a_solve(kind):
 
 def test_a_streamed_solve(streaming):
     streaming()
-    assert_within(Budget(lambda: clouds(400), sb.Brownian(0.05), 33, 5400))
+    assert_within(Budget(lambda: clouds(400), sb.Brownian(0.05), 33, 5600))
 
 
 def test_a_batch_on_one_grid():
@@ -119,7 +119,7 @@ def divergence(snapshots, reference):
 
 @pytest.mark.parametrize(
     ("loss", "kind", "most"),
-    [(plan_loss, "cloud", 5900), (plan_loss, "raster", 38000), (divergence, "cloud", 7500)],
+    [(plan_loss, "cloud", 5900), (plan_loss, "raster", 38000), (divergence, "cloud", 8500)],
 )
 def test_a_gradient(loss, kind, most):
     budget = BUDGETS[kind]

@@ -16,6 +16,8 @@ from ..._solve.problem import Problem
 from .base import Appraisal, Evidence, Optimum, chance_deviance, count
 from .resampling import Halves, splits
 
+_OUTNUMBERS = 5  # times the smallest snapshot
+_WIDEST = 0.2  # error of log ε. Between smooth laws only ε² shows, and is then 2.5 errors from zero
 _GENTLE = 0.5  # a reweighting under which the loss is still about quadratic
 # If the snapshots are samples, a reweighting may as well bring them nearer to the holdout, and the part of its
 # effect that changes with its sign scatters √2 times as much as the rest. Below this ratio they are exact.
@@ -75,10 +77,22 @@ class Holdout(Evidence):
     def appraise(self, optimum: Optimum) -> Appraisal:
         misfit = optimum.leeway(self._excess_loss(optimum))
         halves = Halves.of(optimum)
-        if halves is None or halves.tied or _follows_exactly(optimum):
+        if halves is not None and halves.tied:
+            return Appraisal(misfit + halves.selection())
+        if halves is None or (self._outnumbers(optimum.problem) and _follows_exactly(optimum)):
             return Appraisal(misfit)
-        variance, doubt, _ = halves.appraisal(float(self.size))
+        variance, doubt, _ = halves.appraisal(float(self.size), _WIDEST)
         return Appraisal(variance + misfit, doubt)
+
+    def _outnumbers(self, problem: Problem) -> bool:
+        """Whether the holdout is large enough to tell a sample from the population. It may be, if unknown."""
+        masses = [np.asarray(snapshot.mass) for snapshot in problem.snapshots]
+        clouds = [isinstance(snapshot, Cloud) for snapshot in problem.snapshots]
+        sizes = [
+            np.count_nonzero(mass) if cloud else count(mass)
+            for mass, cloud in zip(masses, clouds, strict=True)
+        ]
+        return not self.size < _OUTNUMBERS * np.nanmin(sizes)
 
     def _excess_loss(self, optimum: Optimum) -> float:
         """How much further counts are from the bridge than chance would leave them."""

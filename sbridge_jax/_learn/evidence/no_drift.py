@@ -22,6 +22,7 @@ from .resampling import Halves
 
 _BIAS_PER_NAT = 0.6  # in log ε, of each particle's doubt about its partner: measured at up to 0.6 nats
 _NEGLIGIBLE = 0.2  # of a standard error
+_WIDEST = 0.25  # error of log ε from samples. Beyond it their noise can pass for spreading
 _MOST_BIAS = 0.125  # in a logarithm. The estimate of a larger one cannot be trusted
 
 _NOT_THE_SAME = (
@@ -73,7 +74,7 @@ class NoDrift(Evidence):
             return _of_particles(optimum, size)
         halves = Halves.of(optimum)
         if halves is not None and not halves.tied:
-            return halves.appraisal(size)
+            return halves.appraisal(size, _WIDEST)
         masses = [np.sort(mass / mass.sum()) for mass in _occupied(optimum.problem)]
         if not all(len(mass) == len(masses[0]) and np.allclose(mass, masses[0], atol=0) for mass in masses):
             return Appraisal(doubt=_NOT_THE_SAME)
