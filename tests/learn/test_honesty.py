@@ -38,6 +38,9 @@ def test_movers_alone():
     )
     with pytest.raises(sb.BridgeError, match="how many stayed"):
         sb.fit([movers.sum(1), movers.sum(0)], reference, sb.Flows(movers))
+    scattered = np.round(movers * np.random.default_rng(0).lognormal(0, 0.5, movers.shape))
+    shares = [sizes / sizes.sum(), sizes @ chances / sizes.sum()]
+    assert not sb.fit(shares, reference, sb.Flows(scattered), throw=False).identified
 
 
 def test_holdout():

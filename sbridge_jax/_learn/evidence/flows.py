@@ -27,8 +27,9 @@ _LEAST_FREEDOM = 3  # the scatter is also estimated from the smaller cells
 _LEAST_SLACK = 1e-6  # of 1 minus a leverage. A cell that is fitted exactly has no residual to go by
 
 _NO_STAYERS = (
-    "The flows count only those who moved, and so do the snapshots, so nothing tells how many stayed. Use the "
-    "whole populations as the snapshots, or forbid staying with inf on the diagonal of a Gibbs cost."
+    "The flows count only those who moved, and the snapshots do not tell how many stayed. Give the whole "
+    "populations as the snapshots, in the units of the flows, or forbid staying with inf on the diagonal of a "
+    "Gibbs cost."
 )
 
 
@@ -144,10 +145,11 @@ class Flows(Evidence):
         margins = counts.sum(axis=1), counts.sum(axis=0)
         pairs = zip(self._masses(optimum.problem), margins, strict=True)
         own_margins = all(np.abs(m / m.sum() - sums / self.total).sum() < _SAME_SHARE for m, sums in pairs)
-        if own_margins and self.rest is None and self._movers_alone(optimum.problem):
-            staying = np.trace(optimum.bridge.plan(self.i)) > _SAME_SHARE
-            if staying:
-                return Appraisal(doubt=_NO_STAYERS)
+        # The number who stay then shows only in the net flows, and only if the model is right in every cell.
+        blind = self.rest is None and self._movers_alone(optimum.problem)
+        blind = blind and np.trace(optimum.bridge.plan(self.i)) > _SAME_SHARE
+        if blind and (own_margins or math.isnan(self.size)):
+            return Appraisal(doubt=_NO_STAYERS)
         if math.isnan(self.size):
             return Appraisal()
         shares, logs = (np.asarray(part, float) for part in self._cells(optimum.bridge))
@@ -158,6 +160,8 @@ class Flows(Evidence):
         dispersion = 2 * self.size * kl_div(shares, np.maximum(means, np.finfo(float).tiny)).sum()
         if dispersion <= chance_deviance(self.size * means, fitted):
             return Appraisal()
+        if blind:
+            return Appraisal(doubt=_NO_STAYERS)
         poisson = np.diag(optimum.response) / self.size
         # As if every cell's variance were the same multiple of its mean.
         alike = poisson * dispersion / max(np.count_nonzero(means) - fitted, 1)
