@@ -10,7 +10,7 @@ from .._inputs.failures import Fault, Status
 from .._numerics.arrays import Count
 from .lbfgs import LBFGS
 from .methods import Method
-from .stopping import RESOLVING_TOL, Settings
+from .stopping import RESOLVING_TOL, UNRESOLVED, Settings
 
 MAX_STEPS = 100_000
 MOST_STEPS = 2**24  # the loop holds its counters in the dtype of the problem
@@ -31,6 +31,11 @@ _FAILURES = {
     ),
     Status.infeasible: INFEASIBLE,
 }
+
+_UNRESOLVED = (
+    "Nearly everyone stays, and the solve could not resolve the few who move: they must take moves that the "
+    "reference all but forbids. Use float64, a larger epsilon, or sb.Jump. tol=2e-4 asks only for the marginals."
+)
 
 _TOL_32 = 1e-4, 1e-3  # the default, and how far rounding may ease it
 _TOL_64 = 1e-8, 1e-8
@@ -79,4 +84,5 @@ def option_faults(settings: Settings) -> list[Fault]:
 
 
 def status_faults(status: Count) -> list[Fault]:
-    return [Fault((status == code).any(), code, message) for code, message in _FAILURES.items()]
+    faults = [Fault((status == code).any(), code, message) for code, message in _FAILURES.items()]
+    return [*faults, Fault((status == UNRESOLVED).any(), Status.precision, _UNRESOLVED)]

@@ -12,16 +12,17 @@ import jax.numpy as jnp
 
 from .._inputs.failures import Status
 from .._numerics.arrays import Count, Flag, Scalar, choose
-from .._numerics.reductions import largest
+from .._numerics.reductions import largest, sums
 from .methods import Method
 from .systems.base import Sweep
 
-# Statuses that are not final. The final ones are those of `Status`, and `OUT_OF_RANGE`.
+# Statuses that are not final. The final ones are those of `Status`, and the last two here.
 SWEEP = -1
 ABSORB = -2  # the potentials have left the range of the absorbed kernel
 LOWER_SCALE = -3
 RESTART = -4  # a warm start was so poor that annealing is quicker
 OUT_OF_RANGE = 100  # even straight after absorbing
+UNRESOLVED = 101  # the marginals are matched, but not the few who move
 
 _NOISE_MARGIN = 3  # a tolerance is within reach if it is this many times the rounding
 _NOISE_FLOOR = 4  # an error that stalls within this many times the rounding will not fall further
@@ -39,6 +40,11 @@ _RESOLVED_POWER = 1.5
 RESOLVING_TOL = 1.001e-4  # a larger one asks only for the marginals
 _MOST_RESOLVING = 2**15  # sweeps, in which even plain steps resolve an s of 2e-4
 _LEAST_RESOLVED = 1e-10  # of the mass: less than one person in the world
+# Where under this share moves, steps that stay this many times too long are a failure. Elsewhere they concern
+# only a faint part of the plan.
+_FEW_MOVE = 0.1
+_UNRESOLVED = 10
+_PERSISTENCE = 4  # times the usual patience, for steps that are so long
 _BRIEF_PATIENCE = 16  # sweeps without progress, for steps that are within `_NOISE_FLOOR` of resolved
 
 
@@ -70,7 +76,9 @@ class Progress(NamedTuple):
     stalled: Count  # sweeps since that last fell
     within: Flag  # the last trial was within the tolerance
     absorbed: Flag  # there has been no sweep since
-    roughness: Scalar | None  # if resolving, the least `_roughness` of a trial whose error was small enough
+    roughness: (
+        Scalar | None
+    )  # the least, over trials within the tolerance, of the longest step over its bound
 
     @staticmethod
     def start(dtype: Any, may_resolve: bool) -> "Progress":
@@ -90,6 +98,19 @@ class Progress(NamedTuple):
 class Exchange(NamedTuple):
     share: Any  # s, for each site or for all
     measured: Flag  # in this stage. Until then it is a guess, on which no solve may end
+
+
+class _Standing(NamedTuple):
+    """Of the present trial."""
+
+    within: Flag  # all that is asked
+    best: Flag  # so far
+    stalled: Count
+    matched: Flag  # some trial's error has been within the tolerance
+    roughness: Scalar | None = None  # as in `Progress`
+    certain: Flag | bool = True  # `within` does not rest on a guess
+    exhausted: Flag | bool = False  # the best is as resolved as it will get
+    unresolved: Flag | bool = False  # and that is not enough
 
 
 class Judgement(NamedTuple):
@@ -113,33 +134,23 @@ def judge(
     steps = before.steps + 1
     error = sweep.error + sweep.noise
     tol = jnp.clip(_NOISE_MARGIN * sweep.noise, settings.tol, settings.eased_tol)
-    within = last_stage & (error <= tol)
     out_of_steps = steps >= settings.max_steps
+
     improved = first | (sweep.error < _PROGRESS * before.least_error)
     least_error = jnp.where(improved, sweep.error, before.least_error)
     stalled = jnp.where(improved, 0, before.stalled + 1)
     patience = _PATIENCE + before.stage_steps // 2
+    within = last_stage & (error <= tol)
     # Trials may overshoot, so a solve that is cut short returns its best.
-    best = first | (error < before.error)
-    matched = within
-    known = jnp.array(True)
-    exhausted = jnp.array(False)
-    roughness = before.roughness
-    if roughness is not None:
-        now = jnp.where(within, _roughness(sweep, exchange.share) * settings.resolving, jnp.inf)
-        within &= now <= 1
-        known = exchange.measured | ~settings.resolving
-        now = jnp.where(known, now, jnp.inf)
-        matched = jnp.minimum(now, roughness) < jnp.inf
-        best = jnp.where(matched, now < roughness, best)
-        stalled = jnp.where(matched, jnp.where(now < _PROGRESS * roughness, 0, before.stalled + 1), stalled)
-        roughness = jnp.where(now < _PROGRESS * roughness, now, roughness)
-        exhausted = matched & (stalled > jnp.where(roughness <= _NOISE_FLOOR, _BRIEF_PATIENCE, patience))
-        exhausted |= matched & (steps > _MOST_RESOLVING)
+    standing = _Standing(within, best=first | (error < before.error), stalled=stalled, matched=within)
+    if settings.may_resolve:
+        standing = _with_movers(standing, before, sweep, settings, exchange, patience)
+    within, best, stalled, matched, roughness, certain, exhausted, unresolved = standing
+
     # An L1 error cannot see tiny masses. One plain step at the end matches them too.
-    converged = exhausted | within & (known & (before.within | sweep.settled) | out_of_steps)
+    converged = exhausted | within & (certain & (before.within | sweep.settled) | out_of_steps)
     hopeless = (sweep.noise >= tol) | (stalled > patience)
-    lost_in_noise = hopeless & (least_error <= _NOISE_FLOOR * sweep.noise) & ~matched & ~within
+    lost_in_noise = hopeless & (least_error <= _NOISE_FLOOR * sweep.noise) & ~matched
 
     stage_tol = jnp.maximum(
         jnp.minimum(_STAGE_TOL, _STAGE_EASING * settings.tol), _NOISE_MARGIN * sweep.noise
@@ -155,6 +166,7 @@ def judge(
         (~sweep.in_range, ABSORB),
         (~last_stage & stage_over, LOWER_SCALE),
         (~last_stage, SWEEP),
+        (unresolved, UNRESOLVED),
         (converged, Status.converged),
         (out_of_steps, Status.max_steps),
         (lost_in_noise, Status.precision),
@@ -177,13 +189,44 @@ def judge(
     return Judgement(choose(counts, after, before._replace(status=status)), counts, keep, within)
 
 
-def _roughness(sweep: Sweep, exchange: Any) -> Scalar:
-    """The largest step of any site, over what it may be once resolved."""
-    allowed = jnp.maximum(_RESOLVED_STEP * exchange**_RESOLVED_POWER, sweep.step_noise)
-    return largest(jnp.where(sweep.weight > _LEAST_RESOLVED, jnp.abs(sweep.step) / allowed, 0))
+def _with_movers(
+    marginals: _Standing,
+    before: Progress,
+    sweep: Sweep,
+    settings: Settings,
+    exchange: Exchange,
+    patience: Count,
+) -> _Standing:
+    """The standing by the marginals alone, made to count each site's step as well."""
+    assert before.roughness is not None
+    allowed = jnp.maximum(_RESOLVED_STEP * exchange.share**_RESOLVED_POWER, sweep.step_noise)
+    roughness = largest(jnp.where(sweep.weight > _LEAST_RESOLVED, jnp.abs(sweep.step) / allowed, 0))
+    roughness = jnp.where(marginals.within, roughness * settings.resolving, jnp.inf)
+    within = roughness <= 1
+    certain = exchange.measured | ~settings.resolving
+    roughness = jnp.where(certain, roughness, jnp.inf)
+
+    improved = roughness < _PROGRESS * before.roughness
+    least = jnp.where(improved, roughness, before.roughness)
+    matched = least < jnp.inf
+    stalled = jnp.where(matched, jnp.where(improved, 0, before.stalled + 1), marginals.stalled)
+    far = least > _UNRESOLVED
+    patience = jnp.where(least <= _NOISE_FLOOR, _BRIEF_PATIENCE, jnp.where(far, _PERSISTENCE, 1) * patience)
+    exhausted = matched & ((stalled > patience) | (before.steps >= _MOST_RESOLVING))
+    (moving,) = sums(sweep.weight * exchange.share)
+    return _Standing(
+        within=within,
+        best=jnp.where(matched, roughness < before.roughness, marginals.best),
+        stalled=stalled,
+        matched=matched | within,
+        roughness=least,
+        certain=certain,
+        exhausted=exhausted,
+        unresolved=exhausted & far & (moving < _FEW_MOVE),
+    )
 
 
-def _first_of(*cases: tuple[Flag, Any]) -> Count:
+def _first_of(*cases: tuple[Flag | bool, Any]) -> Count:
     status = jnp.int32(SWEEP)
     for condition, outcome in reversed(cases):
         status = jnp.where(condition, jnp.int32(outcome), status)
