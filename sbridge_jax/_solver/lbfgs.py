@@ -22,6 +22,7 @@ _RETREAT = 0.1, 0.7  # the least and the most of an overshooting move that is tr
 _MOST_RETREATS = 5  # before the memory is given up
 _GAVE_UP = -2  # in place of a count of retreats: back at the base, from where the plain step is next
 _UNTESTED = -1  # likewise: the present trial came by a plain step, which cannot overshoot
+_MOST_STEEPENING = 4  # of a move's descent over the last one's. At 2, sharp grids take a quarter more sweeps
 _LEAST_RADIUS = 8.0  # a move may always change a marginal by the factor exp(8)
 
 
@@ -100,7 +101,7 @@ class LBFGS(Method):
             forgets=turn.first | (turn.counts & give_up),
         )
         # A slope over the error is the mean length of a move, where the error is.
-        steepest = jnp.maximum(2 * descent, _LEAST_RADIUS / 2 * sweep.error)
+        steepest = jnp.maximum(_MOST_STEEPENING * descent, _LEAST_RADIUS * sweep.error)
         direction = _direction(secants, on_gradient, sweep, steepest)
         # On a plateau the slope does not change, and only ever longer moves get across.
         plateau = ~curved & (descent > 0)

@@ -110,7 +110,8 @@ def entries(x: Points, y: Points) -> Entries:
 
         needed = widest > _widest_product(x)
         matrix = _overwritten(rounded, needed, exact, x, row)
-        return matrix + (jnp.where(needed, 0, row)[:, None] + jnp.where(needed, 0, column)[None])
+        (row,), (column,) = (hardware.stored(jnp.where(needed, 0, terms)) for terms in (row, column))
+        return matrix + (row[:, None] + column[None])
 
     return Entries(rounded, plus)
 
