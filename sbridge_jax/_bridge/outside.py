@@ -25,8 +25,8 @@ def announce_outside(masses: Float[Array, "..."], when_traced: bool) -> None:
 
 def _warn(outside: Array) -> None:
     warnings.warn(
-        f"At this time {float(outside):.0%} of the mass is outside the grid, past its edge, and marginal leaves "
-        "it out. If nothing can cross the edge, use sb.Brownian(epsilon, walls=True). Otherwise see all of "
-        "it with marginal(t, grid=wider_axes).",
+        f"At this time {float(outside):.0%} of the mass is outside the grid, past its edge, and marginal "
+        "leaves it out. If nothing can cross the edge, use sb.Brownian(epsilon, walls=True). Otherwise see "
+        "all of it with marginal(t, grid=wider_axes).",
         stacklevel=5,
     )

@@ -16,7 +16,7 @@ from .._inputs.failures import Fault, Status
 from .._inputs.snapshots import Snapshot
 from .._jax import control
 from .._jax.batching import batch_max
-from .._numerics.arrays import Flag, Scalar, Vector, dot
+from .._numerics.arrays import Flag, Scalar, Vector, choose, dot
 from .._numerics.compensated import UNKNOWN, Compensated
 from .._numerics.logs import log_mass, reach
 from .._numerics.tiles import map_tiles
@@ -27,9 +27,9 @@ _SAME_COST = 100  # machine epsilons
 _MOST_SLIP = 0.08  # in the log kernel, as points move to the next float. A plan changes by a tenth as much
 
 _DEPENDS_ON_ORIGIN = (
-    "The points are too far from the origin for float32, and this cost changes when both are shifted, so they "
-    "cannot be centred. Subtract a common centre from both snapshots and write the cost about it, write it in "
-    "terms of p - q, or use float64."
+    "The points are too far from the origin for float32, and this cost changes when both are shifted, so "
+    "they cannot be centred. Subtract a common centre from both snapshots and write the cost about it, "
+    "write it in terms of p - q, or use float64."
 )
 
 
@@ -46,22 +46,19 @@ def cost_points(
     shifted = x - centre.rounded[None], y - centre.rounded[None]
     unknown = jnp.stack([each.corner().remainder == UNKNOWN for each in (start, end)]).any()
     rounded = unknown | _differ(centred[0], shifted[0], a) | _differ(centred[1], shifted[1], b)
-    at_risk = rounded & (is_far(spreads[0]) & is_far(spreads[1])).any()
+    far = is_far(spreads[0]) & is_far(spreads[1])
+    at_risk = rounded & far.any()
     invariant, sensitive = control.cond(
         batch_max(at_risk),
         lambda *arguments: _probe(cost, *arguments),
         lambda *_: (jnp.array(False), jnp.array(False)),
-        *lax.stop_gradient(((x, y), shifted, a, b, epsilon)),
+        *lax.stop_gradient(((x, y), shifted, far, a, b, epsilon)),
     )
     faults = [
         Fault(at_risk & sensitive & unknown, Status.precision, ROUNDED_AWAY),
         Fault(at_risk & sensitive & ~invariant, Status.precision, _DEPENDS_ON_ORIGIN),
     ]
-    return (
-        jnp.where(at_risk & invariant, centred[0], x),
-        jnp.where(at_risk & invariant, centred[1], y),
-        faults,
-    )
+    return *choose(at_risk & invariant, centred, (x, y)), faults
 
 
 def _differ(one: Points, other: Points, mass: Vector) -> Flag:
@@ -69,7 +66,7 @@ def _differ(one: Points, other: Points, mass: Vector) -> Flag:
 
 
 def _probe(
-    cost: Callable, points: tuple, shifted: tuple, a: Vector, b: Vector, epsilon: Scalar
+    cost: Callable, points: tuple, shifted: tuple, far: Array, a: Vector, b: Vector, epsilon: Scalar
 ) -> tuple[Flag, Flag]:
     """Whether the cost ignores the shift, and whether the rounding of the points would show in a plan."""
     eps = jnp.finfo(a.dtype).eps
@@ -80,14 +77,13 @@ def _probe(
 
     def from_start(starts: Array) -> tuple[Flag, Scalar]:
         here, there, nudged = lax.stop_gradient(jax.vmap(jax.vmap(one, (None, 0)))(starts, ends))
-        same = (here == there) | (
-            jnp.abs(here - there) <= _SAME_COST * eps * (jnp.minimum(jnp.abs(here), jnp.abs(there)) + epsilon)
-        )
+        size = jnp.minimum(jnp.abs(here), jnp.abs(there)) + epsilon
+        same = (here == there) | (jnp.abs(here - there) <= _SAME_COST * eps * size)
         likely = jnp.nan_to_num(jax.nn.softmax(jnp.where(b > 0, log_mass(b) - here / epsilon, -jnp.inf)))
         slip = jnp.nan_to_num(jnp.abs(nudged - here) / epsilon, posinf=0)
         return (same | (b == 0)).all(), dot(likely, slip)
 
-    starts = jnp.stack([points[0], shifted[0], points[0] * (1 + eps)], axis=1)
+    starts = jnp.stack([points[0], shifted[0], points[0] * (1 + eps * far)[None]], axis=1)
     same, slips = map_tiles(jax.vmap(from_start), starts, ends.size)
     return (same | (a == 0)).all(), dot(a, slips) > _MOST_SLIP
 

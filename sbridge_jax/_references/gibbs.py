@@ -46,8 +46,8 @@ class Gibbs(Markov):
     """The kernel exp(-cost / ε), for any cost. It gives plans, but has no times between snapshots.
 
     Args:
-        cost: a matrix of shape `(n, m)`, in which `inf` or a mask forbids a move; or a function, or a callable
-            pytree such as an Equinox module, from two points of shape `(d,)` to a scalar.
+        cost: a matrix of shape `(n, m)`, in which `inf` or a mask forbids a move; or a function, or a
+            callable pytree such as an Equinox module, from two points of shape `(d,)` to a scalar.
         epsilon: the temperature, in units of cost.
         max_entries: the largest cost matrix that a callable may be evaluated into.
         max_bytes: the most memory that a solve with a callable may need.

@@ -33,8 +33,9 @@ _FAILURES = {
 }
 
 _UNRESOLVED = (
-    "Nearly everyone stays, and the solve could not resolve the few who move: they must take moves that the "
-    "reference all but forbids. Use float64, a larger epsilon, or sb.Jump. tol=2e-4 asks only for the marginals."
+    "Nearly everyone stays, and the solve could not resolve the few who move: they must take moves that "
+    "the reference all but forbids. Use float64, a larger epsilon, or sb.Jump. tol=2e-4 asks only for the "
+    "marginals."
 )
 
 _TOL_32 = 1e-4, 1e-3  # the default, and how far rounding may ease it

@@ -117,7 +117,7 @@ def entries(x: Points, y: Points) -> Entries:
 
 
 def _overwritten(matrix: Matrix, needed: Flag, function: Callable[..., Matrix], *by_row: Array) -> Matrix:
-    """If `needed`, `function(*by_row)`: in place, since a branch reserves memory even when it does not run."""
+    """If `needed`, `function(*by_row)`: in place, since even an idle branch reserves memory."""
     height = min(len(matrix), hardware.sizes().height // _TILES_IN_A_STRIP)
 
     def overwrite(index: Count, matrix: Matrix) -> Matrix:

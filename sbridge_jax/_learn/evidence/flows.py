@@ -28,8 +28,8 @@ _LEAST_SLACK = 1e-6  # of 1 minus a leverage. A cell that is fitted exactly has 
 
 _NO_STAYERS = (
     "The flows count only those who moved, and the snapshots do not tell how many stayed. Give the whole "
-    "populations as the snapshots, in the units of the flows, or forbid staying with inf on the diagonal of a "
-    "Gibbs cost."
+    "populations as the snapshots, in the units of the flows, or forbid staying with inf on the diagonal "
+    "of a Gibbs cost."
 )
 
 
@@ -131,7 +131,8 @@ class Flows(Evidence):
         # As log(1 - those known), this keeps its digits when it is multiplied by the many who stay.
         moved = jnp.exp(log_total(known))
         stayed = jnp.where(moved < 0.5, jnp.log1p(-jnp.minimum(moved, 0.5)), log_total(~known))
-        return jnp.append(shares, self.rest.astype(logs.dtype)), jnp.append(seen, stayed)
+        rest = jnp.where(stayed > LOG_ZERO / 2, self.rest.astype(logs.dtype), 0)  # staying may be forbidden
+        return jnp.append(shares, rest), jnp.append(seen, stayed)
 
     def loss(self, bridge: Bridge) -> Scalar:
         shares, logs = self._cells(bridge)
@@ -154,9 +155,8 @@ class Flows(Evidence):
             return Appraisal()
         shares, logs = (np.asarray(part, float) for part in self._cells(optimum.bridge))
         means = shares.sum() * np.exp(logs)
-        fitted = (
-            len(optimum.logarithmic) + own_margins * (int(np.count_nonzero(np.concatenate(margins))) - 2) + 1
-        )
+        effects = int(np.count_nonzero(np.concatenate(margins))) - 1 if own_margins else 1
+        fitted = len(optimum.logarithmic) + effects
         dispersion = 2 * self.size * kl_div(shares, np.maximum(means, np.finfo(float).tiny)).sum()
         if dispersion <= chance_deviance(self.size * means, fitted):
             return Appraisal()
@@ -171,7 +171,7 @@ class Flows(Evidence):
     def _sandwich(
         self, optimum: Optimum, shares: np.ndarray, means: np.ndarray, own_margins: bool
     ) -> np.ndarray:
-        """The variance of the fit if each cell scatters by itself, as its own residual or all of them show."""
+        """The variance of the fit if each cell scatters by itself, as the residuals show."""
 
         def logs(move: np.ndarray) -> np.ndarray:
             bridge = optimum.evaluate(optimum.point.coordinates + move, None).warm
@@ -194,9 +194,9 @@ class Flows(Evidence):
             return own
         # A few large cells decide that, and their residuals may be small by chance.
         relative = np.average(np.log(shares[free] / means[free]) ** 2 / slack[free], weights=means[free])
-        parts = (slopes[free] * means[free, None] @ optimum.response) ** 2
+        parts = ((slopes[free] * means[free, None]) @ optimum.response) ** 2
         # Being few, they also call for Student's interval, with Satterthwaite's degrees of freedom.
-        freedom = np.nan_to_num(parts.sum(axis=0) ** 2 / (parts**2).sum(axis=0).clip(np.finfo(float).tiny))
+        freedom = parts.sum(axis=0) ** 2 / (parts**2).sum(axis=0).clip(np.finfo(float).tiny)
         student = stdtrit(np.maximum(freedom, _LEAST_FREEDOM), 0.975) / ndtri(0.975)
         return np.maximum(own, relative * parts.sum(axis=0)) * student**2
 

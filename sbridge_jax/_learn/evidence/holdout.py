@@ -19,8 +19,9 @@ from .resampling import Halves, splits
 _OUTNUMBERS = 5  # times the smallest snapshot
 _WIDEST = 0.2  # error of log ε. Between smooth laws only ε² shows, and is then 2.5 errors from zero
 _GENTLE = 0.5  # a reweighting under which the loss is still about quadratic
-# If the snapshots are samples, a reweighting may as well bring them nearer to the holdout, and the part of its
-# effect that changes with its sign scatters √2 times as much as the rest. Below this ratio they are exact.
+# If the snapshots are samples, a reweighting may as well bring them nearer to the holdout, and the part of
+# its effect that changes with its sign scatters √2 times as much as the rest. Below this ratio they are
+# exact.
 _EXACT = 0.6
 
 

@@ -1,8 +1,8 @@
 """The exact likelihood of unlabelled particles, which is a sum over all the ways to pair them.
 
 Every pairing uses each Schrödinger factor once, so that sum is exp(-n KL) times the sum of the pairings'
-products under the plan. Pairings drawn at one value of the parameters give the second factor at values nearby,
-as an importance-weighted mean. Where the weights grow uneven, they are drawn again.
+products under the plan. Pairings drawn at one value of the parameters give the second factor at values
+nearby, as an importance-weighted mean. Where the weights grow uneven, they are drawn again.
 """
 
 import math

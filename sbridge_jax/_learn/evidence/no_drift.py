@@ -26,16 +26,19 @@ _WIDEST = 0.25  # error of log ε from samples. Beyond it their noise can pass f
 _MOST_BIAS = 0.125  # in a logarithm. The estimate of a larger one cannot be trusted
 
 _NOT_THE_SAME = (
-    "NoDrift needs the same individuals in every snapshot, but these clouds differ in their number of points or "
-    "their masses. If some come and go, use sb.BirthDeath. For counts at fixed places, use sb.Jump or a sb.Grid."
+    "NoDrift needs the same individuals in every snapshot, but these clouds differ in their number of "
+    "points or their masses. If some come and go, use sb.BirthDeath. For counts at fixed places, use "
+    "sb.Jump or a sb.Grid."
 )
 _TOO_MANY = (
-    "These particles move too far to be paired by nearness, and all their pairings can be weighed only for up to "
-    f"{MOST_PARTICLES} of equal mass. Fit a part of the field of view, or snapshots that are closer in time."
+    "These particles move too far to be paired by nearness, and all their pairings can be weighed only for "
+    f"up to {MOST_PARTICLES} of equal mass. Fit a part of the field of view, or snapshots that are closer "
+    "in time."
 )
 _MISFIT = (
-    "The reference explains too little of the change between the snapshots. The rest, be it chance or a drift, "
-    "is taken for faster motion, so the true value may be far smaller. Use Flows, or a snapshot in between."
+    "The reference explains too little of the change between the snapshots. The rest, be it chance or a "
+    "drift, is taken for faster motion, so the true value may be far smaller. Use Flows, or a snapshot in "
+    "between."
 )
 
 
@@ -44,7 +47,7 @@ class NoDrift(Evidence):
 
     Clouds that show the same particles, with their identities unknown, get the likelihood summed over all
     pairings. Other snapshots get the least KL(bridge | reference), with a standard error that allows for its
-    bias; if that is large the fit is not identified. If there is a drift after all, it is taken for diffusion.
+    bias; if that is large the fit is not identified. A drift that all share is taken for diffusion.
 
     Args:
         size: the number of individuals. By default the total of the first snapshot, if its masses are whole.

@@ -28,9 +28,9 @@ _MOSTLY_SMOOTHING = 0.25
 _BIAS_MARGIN = 3  # the estimate is linear, and so too small
 
 _SAMPLES = (
-    "The snapshots look like independent samples, and the fit mostly explains their sampling noise, so the true "
-    "value may be far smaller. Use larger samples, the same individuals in each snapshot, or Flows. With "
-    "throw=False, `fit.reference` still predicts this evidence best."
+    "The snapshots look like independent samples, and the fit mostly explains their sampling noise, so the "
+    "true value may be far smaller. Use larger samples, the same individuals in each snapshot, or Flows. "
+    "With throw=False, `fit.reference` still predicts this evidence best."
 )
 
 

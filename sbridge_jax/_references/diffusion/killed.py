@@ -57,7 +57,7 @@ def _grid(snapshots: Sequence[Snapshot], potential: Field) -> Grid:
             )
         if snapshot.mass.shape != potential.shape:
             raise ValueError(
-                f"The potential or the first grid has shape {potential.shape}, but a grid has {snapshot.mass.shape}."
+                f"A grid has shape {snapshot.mass.shape}, but the potential or walls have {potential.shape}."
             )
     assert isinstance(snapshots[0], Grid)
     return snapshots[0]

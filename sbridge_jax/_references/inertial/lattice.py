@@ -260,7 +260,7 @@ class InertialModel(Model):
         frame = self.frame
         steps: Any = self.chain.steps
 
-        spans = window_spans([len(mass) for mass in frame.masses], len(frame.means[0])) if self.exact else []
+        spans = window_spans(frame.sites) if self.exact else []
 
         def window(k: int) -> Window:
             first, last = spans[k]
@@ -283,7 +283,7 @@ class InertialModel(Model):
             )
 
         def source(k: int, forward: bool) -> Source:
-            """The step that arrives at snapshot k. At an end of the chain, the one that comes the other way."""
+            """The step that arrives at snapshot k. At an end of the chain, the one from the other side."""
             real = k > 0 if forward else k < len(steps)
             flag = jnp.full_like(frame.epsilon, real)
             if forward == real:

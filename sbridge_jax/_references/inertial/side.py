@@ -36,7 +36,7 @@ def along(values: Array, axis: int, dimensions: int) -> Array:
 
 
 def site_term(factor: Message, carried: Message, message: Message) -> Vector:
-    """What each site's potential has added to `message` to make `factor`, read where that is most accurate."""
+    """What each site's potential has added to `message` to make `factor`, read at its peak."""
     peak = jnp.argmax(factor + carried, axis=1, keepdims=True)
     return jnp.take_along_axis(factor - message, peak, axis=1)[:, 0]
 

@@ -32,7 +32,7 @@ _COPIES = 4  # of each matrix over two snapshots, for each interval's law and fo
 _FEATURE_COPIES = 4  # of each feature of a pair, that a readout holds at once
 # Between sparse clouds a path's neighbours shape its density. Among many pairs that averages out.
 _MOST_GROUPS = 8
-_MOST_NUMBERS = 2**19  # in the centres of a mixture that has groups
+_MOST_NUMBERS = 2**17  # in the centres of a mixture that has groups
 
 
 class ThreePoint(WithInertia):

@@ -1,8 +1,8 @@
 """The position at a moment of an inertial bridge, as seen from the nearer end of its interval.
 
-Given the states at both ends it is Gaussian, with the *pinned* noise. Pairs of states are too many, so the far
-ones are grouped by where they would put the position: in bins about as wide as that noise, which take the groups
-in turn. Each near state and group gets one Gaussian with the exact moments.
+Given the states at both ends it is Gaussian, with the *pinned* noise. Pairs of states are too many, so the
+far ones are grouped by where they would put the position: in bins about as wide as that noise, which take the
+groups in turn. Each near state and group gets one Gaussian with the exact moments.
 
 Close to the near end the noise is too narrow to hide the lattice of velocities, but the far state hardly
 matters. There the groups are merged, and their place is taken by interpolated velocities.

@@ -8,7 +8,7 @@ paths are too many, each pair of ends takes a few of its neighbours, by systemat
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import equinox as eqx
@@ -19,7 +19,7 @@ from jax import lax
 from jax.scipy.ndimage import map_coordinates
 from jaxtyping import Array, Float
 
-from ..._inputs.sites import Lattice
+from ..._inputs.sites import Lattice, Sites
 from ..._inputs.times import Moment
 from ..._kernels.gaussian.blocks import tree_order
 from ..._kernels.gaussian.entries import Points
@@ -32,14 +32,15 @@ from . import splines
 from .mixture import Mixture
 
 _MOST_PATHS = 2**20
-_FEW_PATHS = 2**16  # up to this many, a window takes two neighbours on each side
+_FEW_PATHS = 2**16  # so few that two neighbours on each side are affordable, and that a line needs no `View`
 _FEWEST_CHOSEN = 2  # neighbours, for each pair of ends
 _GOLDEN = (5**0.5 - 1) / 2  # its multiples spread evenly over the unit interval
 _FINER = 4  # than the lattice, for a table on which linear interpolation is right to about 0.2%
 
 
-def window_spans(sizes: list[int], dimension: int) -> list[tuple[int, int]]:
+def window_spans(snapshots: Sequence[Sites]) -> list[tuple[int, int]]:
     """The first and last snapshot of each interval's window, or nothing if a `View` does better."""
+    sizes = [sites.size for sites in snapshots]
 
     def spans(reach: int) -> list[tuple[int, int]]:
         return [(max(k - reach, 0), min(k + 1 + reach, len(sizes) - 1)) for k in range(len(sizes) - 1)]
@@ -49,8 +50,12 @@ def window_spans(sizes: list[int], dimension: int) -> list[tuple[int, int]]:
 
     if paths(2) <= _FEW_PATHS:
         return spans(2)
-    fewest = paths(1) if dimension == 1 else paths(0) * _FEWEST_CHOSEN**2
-    return spans(1) if min(fewest, paths(1)) <= _MOST_PATHS else []
+    if snapshots[0].points().shape[1] == 1:
+        return spans(1) if paths(1) <= _FEW_PATHS else []
+    # Grids tend to be smooth, and then a sample would only add noise.
+    grids = all(isinstance(sites, Lattice) for sites in snapshots)
+    fewest = paths(1) if grids else min(paths(1), paths(0) * _FEWEST_CHOSEN**2)
+    return spans(1) if fewest <= _MOST_PATHS else []
 
 
 class _Tilt(NamedTuple):
@@ -113,12 +118,9 @@ class Window(eqx.Module):
         return (einsum("rk,kpd->rpd", bending, paths) ** 2).sum(axis=(0, 2)) / (2 * self.epsilon)
 
     def _neighbours(self, side: int, pairs: Array, count: int) -> tuple[Array, Array]:
-        """For each pair of ends, `count` sites of the snapshot before (side 0) or after (-1), and log weights."""
-        knots = (
-            slice(self.interval - 1, self.interval + 2)
-            if side == 0
-            else slice(self.interval, self.interval + 3)
-        )
+        """For each pair of ends, `count` sites before it (side 0) or after (-1), and their log weights."""
+        first = self.interval - (side == 0)
+        knots = slice(first, first + 3)
         durations = self.durations[knots.start : knots.stop - 1]
         variances = self.epsilon * jnp.diag(splines.slope_covariance(durations))
         across = -1 - side
