@@ -8,6 +8,7 @@ from jax.core import Tracer
 from jaxtyping import Array, Float
 
 from .._jax.batching import batch_max
+from .._jax.raising import has_cpu
 
 _NOTABLE = 0.01  # of the mass
 
@@ -16,7 +17,7 @@ def announce_outside(masses: Float[Array, "..."], when_traced: bool) -> None:
     """Warn if the cells hold notably less than 1. In compiled code that takes a callback to the host."""
     outside = 1 - lax.stop_gradient(masses).sum()
     if isinstance(outside, Tracer):
-        if when_traced:
+        if when_traced and has_cpu():
             worst = batch_max(outside)
             lax.cond(worst > _NOTABLE, lambda: jax.debug.callback(_warn, worst), lambda: None)
     elif outside > _NOTABLE:

@@ -25,7 +25,7 @@ def raise_if_positive(index: Int[Array, ""], messages: tuple[str, ...]) -> Bool[
         raise RuntimeError(messages[int(index)])
 
     def call_host() -> Array:
-        if _has_cpu():
+        if has_cpu():
             return jax.pure_callback(fail, flag, worst)
         # Under JAX_PLATFORMS=cuda a callback cannot be handed a value, so each message has its own.
         callbacks = [buffer_callback(functools.partial(fail, each), flag) for each in range(len(messages))]
@@ -34,6 +34,7 @@ def raise_if_positive(index: Int[Array, ""], messages: tuple[str, ...]) -> Bool[
     return (index > 0) | lax.cond(worst > 0, call_host, lambda: jnp.array(False))
 
 
-def _has_cpu() -> bool:
+def has_cpu() -> bool:
+    """Whether a callback to the host can be handed values."""
     platforms = jax.config.values["jax_platforms"]
     return not platforms or "cpu" in platforms.split(",")

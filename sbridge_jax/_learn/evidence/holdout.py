@@ -93,7 +93,7 @@ class Holdout(Evidence):
             np.count_nonzero(mass) if cloud else count(mass)
             for mass, cloud in zip(masses, clouds, strict=True)
         ]
-        return not self.size < _OUTNUMBERS * np.nanmin(sizes)
+        return not self.size < _OUTNUMBERS * np.nanmin(np.array(sizes, float))
 
     def _excess_loss(self, optimum: Optimum) -> float:
         """How much further counts are from the bridge than chance would leave them."""
