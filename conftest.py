@@ -29,6 +29,15 @@ def _example_names(doctest_namespace):
     doctest_namespace.update(sb=sbridge_jax, np=np, jax=jax, jnp=jax.numpy)
 
 
+@pytest.fixture(autouse=True)
+def _room_for_programs():
+    """Each compiled program maps many regions of memory, and Linux allows a process 65,530."""
+    regions = pathlib.Path("/proc/self/maps")
+    if regions.exists() and regions.read_bytes().count(b"\n") > 40_000:
+        jax.clear_caches()
+        gc.collect()
+
+
 @pytest.fixture(params=["float32", "float64"])
 def dtype(request):
     """Run in each precision, as the default one."""
