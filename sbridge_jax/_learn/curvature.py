@@ -10,7 +10,6 @@ class Curvature(NamedTuple):
     size: float  # the number of observations, or NaN
     flat: np.ndarray  # the loss hardly depends on this coordinate, once the others are free
     newton: np.ndarray  # the move to the optimum, in the directions that are not flat
-    extra: np.ndarray | float = 0.0  # the variance that the likelihood does not know of
 
     @staticmethod
     def of(
@@ -34,7 +33,7 @@ class Curvature(NamedTuple):
 
     @property
     def errors(self) -> np.ndarray:
-        return np.sqrt(self.spreads**2 / self.size + self.extra)
+        return self.spreads / np.sqrt(self.size)
 
     def unpinned(self, logarithmic: np.ndarray) -> np.ndarray:
         """Where the loss is flat or still falling, or a 95% interval would span a factor of 50."""

@@ -189,6 +189,7 @@ def fit(
         search = Search(evaluate, chart.logarithmic, float(jnp.finfo(dtype).eps))
         point, steps = search.descend(_first_point(search, objective), max_steps)
         curvature = None
+        extra = 0.0
         doubt = ""
         assessed = steps < max_steps and len(point.gradient) <= MAX_HESSIAN
         for _ in range(_MOST_REFITS if assessed else 0):
@@ -196,7 +197,7 @@ def fit(
             if curvature is None:
                 break
             appraisals = appraise(objective, point, curvature)
-            curvature = curvature._replace(extra=sum(each.variance for each in appraisals))
+            extra = sum(each.variance for each in appraisals)
             doubt = max(each.doubt for each in appraisals)
             if all(each.better is None for each in appraisals):
                 break
@@ -210,9 +211,11 @@ def fit(
         if assessed:
             unpinned = search.flat_at(point) if curvature is None else curvature.unpinned(chart.logarithmic)
             if unpinned.all():
-                doubt = ""
+                doubt = ""  # the likelihood's own flatness is the plainer cause
             unpinned |= bool(doubt)
-            errors = np.where(unpinned, np.inf, errors if curvature is None else curvature.errors)
+            errors = np.where(
+                unpinned, np.inf, errors if curvature is None else np.sqrt(curvature.errors**2 + extra)
+            )
             if (unpinned & chart.scalar).any():
                 status = Status.unidentified
             elif curvature is None:

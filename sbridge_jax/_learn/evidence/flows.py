@@ -22,9 +22,8 @@ _EXPECTED_STAYERS = 5  # if origin and destination were unrelated. An empty diag
 _SAME_SHARE = 1e-4  # what adding up in float32 leaves, and more
 _SAMPLED = 2  # net flows this many times too small for the snapshots' changes come from a sample
 _NUDGE = 0.01  # of a coordinate, for the slope of the log plan
-_MOST_LEVERAGE = 0.8  # of a cell, if the snapshots may come from another count than the table
+_MOST_LEVERAGE = 0.8  # of a cell. One that is fitted almost exactly has no residual to go by
 _LEAST_FREEDOM = 3  # the scatter is also estimated from the smaller cells
-_LEAST_SLACK = 1e-6  # of 1 minus a leverage. A cell that is fitted exactly has no residual to go by
 
 _NO_STAYERS = (
     "The flows count only those who moved, and the snapshots do not tell how many stayed. Give the whole "
@@ -97,7 +96,7 @@ class Flows(Evidence):
         shares = np.asarray(self.shares, float)
         unrelated = shares.sum(axis=1) @ shares.sum(axis=0) * np.nan_to_num(self.size, nan=math.inf)
         unknown = self.known is not None and not self.known.diagonal().any()
-        return not shares.trace() and (unknown or unrelated > _EXPECTED_STAYERS)
+        return not shares.trace() and bool(unknown or unrelated > _EXPECTED_STAYERS)
 
     def beside(self, problem: Problem) -> "Flows":
         before, after = self._masses(problem)
@@ -165,12 +164,10 @@ class Flows(Evidence):
         poisson = np.diag(optimum.response) / self.size
         # As if every cell's variance were the same multiple of its mean.
         alike = poisson * dispersion / max(np.count_nonzero(means) - fitted, 1)
-        variance = np.maximum(alike, self._sandwich(optimum, shares, means, own_margins))
+        variance = np.maximum(alike, self._sandwich(optimum, shares, means))
         return Appraisal(np.maximum(variance - poisson, 0))
 
-    def _sandwich(
-        self, optimum: Optimum, shares: np.ndarray, means: np.ndarray, own_margins: bool
-    ) -> np.ndarray:
+    def _sandwich(self, optimum: Optimum, shares: np.ndarray, means: np.ndarray) -> np.ndarray:
         """The variance of the fit if each cell scatters by itself, as the residuals show."""
 
         def logs(move: np.ndarray) -> np.ndarray:
@@ -183,11 +180,10 @@ class Flows(Evidence):
         # Stayers are what is left over, and have no scatter of their own.
         leverages = np.pad(leverages, (0, len(means) - len(leverages)), constant_values=1)
         free = (leverages < _MOST_LEVERAGE) & (shares > 0) & (means > 0)
-        leverages = leverages.clip(max=1 if own_margins else _MOST_LEVERAGE)
         if self.rest is not None:
             leverages[-1] = 0
         leverages += means * (slopes @ optimum.own_response * slopes).sum(axis=1)
-        slack = np.maximum(1 - leverages, _LEAST_SLACK)
+        slack = 1 - leverages.clip(max=_MOST_LEVERAGE)
         # This is HC3, the variance over leaving out each cell in turn.
         own = optimum.variances(slopes * ((shares - means) / slack)[:, None])
         if not free.any():
