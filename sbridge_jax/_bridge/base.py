@@ -1,13 +1,15 @@
 """The result of a solve."""
 
 import abc
+import functools
 import operator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.core import Tracer
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
@@ -16,8 +18,11 @@ from .._inputs.failures import Status, Verdict, blank_if
 from .._inputs.snapshots import Cloud, Grid, Snapshot
 from .._inputs.times import locate
 from .._jax.alike import Tree
+from .._jax.eager import as_arguments, as_results, held, is_eager, namespace
+from .._jax.series import Series
 from .._numerics.arrays import Scalar
 from .._numerics.compensated import Compensated
+from .._numerics.padding import matrix_resized, resized, sites_class, size_class
 from .._references.base import Unbalanced
 from .._references.laws import NO_GRID, Interval, SpatialLaw, path_law
 from .._solver.systems.base import Potentials
@@ -33,6 +38,9 @@ class Start(NamedTuple):
 
     potentials: Potentials
     temperature: Scalar  # what they are inversely proportional to
+
+    def resized(self, sizes: tuple[int, ...]) -> "Start":
+        return Start(tuple(map(resized, self.potentials, sizes)), self.temperature)
 
 
 class Bridge(eqx.Module):
@@ -60,9 +68,9 @@ class Bridge(eqx.Module):
     cost: Scalar
     history: Float[Array, "steps snapshots"] = eqx.field(repr=False)
     snapshots: tuple[Snapshot, ...] = eqx.field(repr=False)
-    intervals: tuple[Interval, ...] = eqx.field(repr=False)
+    intervals: Series = eqx.field(repr=False)  # each padded to the size of its group
     unbalanced: Unbalanced | None = eqx.field(repr=False)
-    starts: list[Start] = eqx.field(repr=False)
+    starts: Series = eqx.field(repr=False)  # one for each segment, padded likewise
     clock: Compensated = eqx.field(repr=False)
     throw: bool = eqx.field(static=True, repr=False)
 
@@ -92,11 +100,13 @@ class Bridge(eqx.Module):
         """
         interval = self._interval_within(i, max_entries)
         # The check goes on a factor, since on the matrix it would cost a copy.
-        return readouts.plan(interval, self._counted(jnp.ones_like(self.error), i))
+        total = self._counted(np.ones((), self.cost.dtype), i)
+        return self._between(readouts.plan(interval, total), i)
 
     def log_plan(self, i: int = 0, *, max_entries: int = MAX_PLAN) -> Float[Array, "n m"]:
         """The logarithm of `plan(i)`, also where that underflows. Impossible moves give -inf."""
-        return self._vouch(readouts.log_plan(self._interval_within(i, max_entries))) + self._log_total(i)
+        logs = readouts.log_plan(self._interval_within(i, max_entries), self._log_total(i))
+        return self._between(self._vouch(logs), i)
 
     @abc.abstractmethod
     def transport_cost(self, i: int = 0) -> Scalar:
@@ -119,12 +129,12 @@ class Bridge(eqx.Module):
         return self._turnover("births", i)
 
     def _turnover(self, name: str, i: int) -> Array:
-        self._interval(i)
+        self._ends(i)
         if not (masses := getattr(self.unbalanced, name, ())):
             raise ValueError(f"Only a bridge under sb.BirthDeath has {name}.")
         return self._vouch(masses[i])
 
-    def _counted(self, shares: Array, i: int) -> Array:
+    def _counted(self, shares: Any, i: int) -> Any:
         return self._vouch(shares if self.unbalanced is None else shares * self.unbalanced.totals[i])
 
     def _log_total(self, i: int) -> Scalar | int:
@@ -136,8 +146,7 @@ class Bridge(eqx.Module):
         return self._single()
 
     def _interval_within(self, i: int, max_entries: int) -> Interval:
-        interval = self._interval(i)
-        rows, columns = interval.law.kernel.shape
+        rows, columns = (snapshot.mass.size for snapshot in self._ends(i))
         if rows * columns > max_entries:
             gigabytes = rows * columns * self.cost.dtype.itemsize / 1e9
             raise ValueError(
@@ -145,18 +154,14 @@ class Bridge(eqx.Module):
                 f"({gigabytes:.3g} GB), more than max_entries = {max_entries}. "
                 "Use push, pull or sample, which do not form it, or raise the limit: plan(max_entries=...)."
             )
-        return interval
+        return self._interval(i)
 
     def push(self, w: Any, i: int = 0) -> Float[Array, "..."]:
         """`w @ plan(i)`, without forming the plan: where the mass weighted by `w` arrives.
 
         `w` has the shape of snapshot `i`'s mass, and the result that of the next. Trailing axes carry over.
         """
-        interval = self._interval(i)
-        start = self.snapshots[:-1][i]
-        end = self.snapshots[1:][i]
-        weights, extra = self._weights(w, start)
-        return self._counted(readouts.push(interval, weights), i).reshape(*end.mass.shape, *extra)
+        return self._carried(readouts.push, w, i, side=0)
 
     def pull(self, w: Any, i: int = 0) -> Float[Array, "..."]:
         """`plan(i) @ w`, without forming the plan. Divided by the mass, it is the mean of `w` on arrival.
@@ -164,11 +169,18 @@ class Bridge(eqx.Module):
         `w` has the shape of snapshot `i + 1`'s mass, and the result that of snapshot `i`'s. Trailing axes
         carry over.
         """
-        interval = self._interval(i)
-        start = self.snapshots[:-1][i]
-        end = self.snapshots[1:][i]
-        weights, extra = self._weights(w, end)
-        return self._counted(readouts.pull(interval, weights), i).reshape(*start.mass.shape, *extra)
+        return self._carried(readouts.pull, w, i, side=1)
+
+    def _carried(self, readout: Callable, w: Any, i: int, side: int) -> Array:
+        """From weights on one side of a plan to those on the other."""
+        here, there = self._ends(i)[side], self._ends(i)[1 - side]
+        weights = held(as_float(w, "w", masked=0.0)).astype(self.cost.dtype)
+        shape = here.mass.shape
+        if weights.shape[: len(shape)] != shape:
+            raise ValueError(f"w has shape {weights.shape}, but that snapshot's mass has shape {shape}.")
+        interval = self._interval(i, weights)
+        columns = resized(weights.reshape(here.mass.size, -1), interval.shape[side], axis=0)
+        return self._on(there, self._counted(readout(interval, columns), i), weights.shape[len(shape) :])
 
     @abc.abstractmethod
     def log_factors(self, i: int = 0) -> tuple[Float[Array, "..."], Float[Array, "..."]]:
@@ -189,32 +201,58 @@ class Bridge(eqx.Module):
         1% of the mass is there, a warning says how much.
 
         Args:
-            t: any time from the first snapshot's to the last's.
+            t: any time from the first snapshot's to the last's, or an array of them, whose axes come first.
             grid: where the snapshots share none, a `Grid` (its mass is ignored) or a tuple of axes.
         """
-        time = self._time(t)
+        times = (t if isinstance(t, Compensated) else as_instants(t, "t", self.cost.dtype)).astype(
+            self.cost.dtype
+        )
+        if not times.rounded.size:
+            raise ValueError("t is empty. Give at least one time.")
         if grid is not None:
-            return self._settle(*readouts.marginal(self._timeline(), time, self._grid(grid)))
+            cells = self._grid(grid)
+            timeline = self._padded_timeline(times, cells)
+            return self._over_times(lambda time: readouts.marginal(timeline, time, cells), times)
         if len({snapshot.mass.shape for snapshot in self.snapshots}) == 1:
-            masses = self._settle(*readouts.marginal_in_place(self._timeline(), time))
-            if isinstance(self.intervals[0].law, SpatialLaw) and isinstance(self.snapshots[0], Grid):
-                announce_outside(masses, when_traced=self.throw)
+            masses = self._over_times(functools.partial(readouts.marginal_in_place, self._timeline()), times)
+            if isinstance(self._law, SpatialLaw) and isinstance(first := self.snapshots[0], Grid):
+                return announce_outside(masses, first.dimension, when_traced=self.throw)
             return masses
         # The result's shape depends on the time, which must therefore be known.
-        place = locate(self._single().clock, time)
-        if isinstance(place.interval, Tracer) or not place.at_snapshot:
-            path_law(self.intervals[0].law)
+        place = None if times.rounded.ndim else locate(self._single().clock, times)
+        if place is None or isinstance(place.interval, Tracer) or not place.at_snapshot:
+            path_law(self._law)
             raise ValueError(NO_GRID)
         snapshot = self.snapshots[int(place.nearest)]
         return self._vouch(snapshot.probabilities().reshape(snapshot.mass.shape))
 
+    def _over_times(
+        self, readout: Callable[[Compensated], tuple[Array, Verdict]], times: Compensated
+    ) -> Array:
+        shape = times.rounded.shape
+        if not shape:
+            return self._settle(*readout(times))
+        flat = jax.tree.map(lambda part: held(part).ravel(), times)
+        if is_eager((self, times)):
+            # One program then serves any number of times.
+            values = [held(self._settle(*readout(flat.at(k)))) for k in range(len(flat.rounded))]
+            stack = namespace(*values).stack(values)
+        else:
+            stack, verdicts = lax.map(readout, flat)
+            stack = (
+                self._vouch(verdicts.first().enforce(stack))
+                if self.throw
+                else jax.vmap(self._settle)(stack, verdicts)
+            )
+        return as_results(stack.reshape(*shape, *stack.shape[1:]), like=self.cost)
+
     def density(self, t: Any, points: Any) -> Float[Array, " k"]:
         """The probability density at `points` of shape `(k, d)`. At a `Grid`'s own time, its cells'."""
-        return self._settle(*readouts.density(self._timeline(), self._time(t), self._points(points), False))
+        return self._at_points(readouts.density, t, points, False)
 
     def log_density(self, t: Any, points: Any) -> Float[Array, " k"]:
         """The logarithm of `density`, also where that underflows."""
-        return self._settle(*readouts.density(self._timeline(), self._time(t), self._points(points), True))
+        return self._at_points(readouts.density, t, points, True)
 
     @abc.abstractmethod
     def drift(self, t: Any, points: Any) -> Float[Array, "k d"]:
@@ -239,32 +277,85 @@ class Bridge(eqx.Module):
         unbiased gradient. Without them, a derivative that would change the plan raises.
         """
 
-    def _draws(self, num: Any, times: Any) -> tuple[int, Compensated]:
+    def _drawn(
+        self, sampler: Callable, source: Any, key: PRNGKeyArray, num: Any, times: Any, *options: Any
+    ) -> Any:
         if operator.index(num) < 1:
             raise ValueError(f"num must be at least 1, not {num}.")
         moments = self.clock if times is None else as_instants(times, "times", self.cost.dtype)
         if moments.rounded.ndim != 1:
             raise ValueError(f"times must be a vector, but has shape {moments.rounded.shape}.")
-        return operator.index(num), moments
+        num = operator.index(num)
+        count = size_class(num) if is_eager((source, key, moments)) else num
+        return self._first_rows(self._settle(*sampler(source, key, count, moments, *options)), num)
 
     @abc.abstractmethod
     def _cross_entropy(self) -> Scalar:
         """The part of `kl` that depends on the reference."""
 
+    @property
+    def _law(self) -> Any:
+        """A stack of laws, which tells their kind."""
+        return self.intervals.stacks[0].law
+
+    def _pads(self, *others: Any) -> bool:
+        """Whether a readout should pad the snapshots to a size class, as an eager solve does."""
+        resizable = self.intervals.stacks[0].resizable and all(each.paddable for each in self.snapshots)
+        return resizable and is_eager((self.intervals, others))
+
     def _timeline(self) -> Timeline:
         return Timeline(self._single().snapshots, self.intervals, self.clock)
+
+    def _padded_timeline(self, *others: Any) -> Timeline:
+        """For a readout whose result does not depend on the sizes of the snapshots."""
+        timeline = self._timeline()
+        if not self._pads(*others):
+            return timeline
+        size = sites_class(max(snapshot.mass.size for snapshot in self.snapshots))
+        snapshots = tuple(snapshot.resized(size) for snapshot in self.snapshots)
+        intervals = self.intervals.map_stacks(lambda stack: stack.resized(*map(sites_class, stack.shape)))
+        return as_arguments(Timeline(snapshots, intervals, self.clock), like=self.cost)
+
+    def _at_points(self, readout: Callable, t: Any, points: Any, *options: Any) -> Any:
+        time, cloud = self._time(t), self._points(points)
+        count = len(cloud.mass)
+        if is_eager((self.intervals, time, cloud)):
+            cloud = cloud.resized(size_class(count))
+        found = readout(self._padded_timeline(time, cloud), time, cloud, *options)
+        return self._first_rows(self._settle(*found), count)
+
+    def _first_rows(self, value: Tree, count: int) -> Tree:
+        return as_results(jax.tree.map(lambda leaf: resized(leaf, count, axis=0), value), like=self.cost)
+
+    def _on(self, snapshot: Snapshot, values: Array, extra: tuple[int, ...] = ()) -> Array:
+        """Values for each site of a padded snapshot, in the shape of its mass."""
+        shape = *snapshot.mass.shape, *extra
+        values = resized(values, snapshot.mass.size, axis=0)
+        return as_results(values if values.shape == shape else held(values).reshape(shape), like=self.cost)
+
+    def _between(self, matrix: Array, i: int) -> Array:
+        """A matrix between padded snapshots, on their true sites."""
+        rows, columns = (snapshot.mass.size for snapshot in self._ends(i))
+        return as_results(matrix_resized(matrix, rows, columns), like=self.cost)
 
     def _single(self) -> Any:
         if self.status.ndim:
             raise ValueError("This is a batch of bridges. Call its methods inside jax.vmap.")
         return self
 
-    def _interval(self, i: int) -> Interval:
+    def _ends(self, i: int) -> tuple[Snapshot, Snapshot]:
         if not -len(self.intervals) <= operator.index(i) < len(self.intervals):
             raise IndexError(
                 f"i = {i} is out of range: there are {len(self.intervals)} pairs of successive snapshots."
             )
-        return self._single().intervals[i]
+        return self._single().snapshots[:-1][i], self.snapshots[1:][i]
+
+    def _interval(self, i: int, *others: Any) -> Interval:
+        """At its true sizes, or padded if a readout of it and the `others` should be."""
+        shape = [snapshot.mass.size for snapshot in self._ends(i)]
+        if self._pads(*others):
+            shape = map(sites_class, shape)
+        return as_arguments(self.intervals[i].resized(*shape), like=self.cost)
 
     def _time(self, t: Any) -> Compensated:
         t = t if isinstance(t, Compensated) else as_instants(t, "t", self.cost.dtype)
@@ -275,12 +366,13 @@ class Bridge(eqx.Module):
         return t.astype(self.cost.dtype)
 
     def _in_space(self, place: Tree, dimension: int, name: str) -> Tree:
-        path_law(self.intervals[0].law).in_space()
+        path_law(self._law).in_space()
         if dimension != self.snapshots[0].dimension:
             raise ValueError(
                 f"{name} has dimension {dimension}, but the snapshots have {self.snapshots[0].dimension}."
             )
-        return jax.tree.map(lambda leaf: leaf.astype(self.cost.dtype), place)
+        dtype = self.cost.dtype
+        return jax.tree.map(lambda leaf: leaf if leaf.dtype == dtype else leaf.astype(dtype), place)
 
     def _points(self, points: Any) -> Cloud:
         if np.ma.is_masked(points):
@@ -293,13 +385,6 @@ class Bridge(eqx.Module):
             axes = grid if isinstance(grid, tuple | list) and np.ndim(grid[0]) else (grid,)
             grid = Grid(np.ones([len(axis) for axis in axes], self.cost.dtype), *axes)
         return self._in_space(grid, grid.dimension, "grid")
-
-    def _weights(self, w: Any, snapshot: Snapshot) -> tuple[Float[Array, "n k"], tuple[int, ...]]:
-        weights = jnp.asarray(as_float(w, "w", masked=0.0), self.cost.dtype)
-        shape = snapshot.mass.shape
-        if weights.shape[: len(shape)] != shape:
-            raise ValueError(f"w has shape {weights.shape}, but that snapshot's mass has shape {shape}.")
-        return weights.reshape(snapshot.mass.size, -1), weights.shape[len(shape) :]
 
     def _settle(self, value: Tree, verdict: Verdict) -> Tree:
         return self._vouch(verdict.enforce(value)) if self.throw else blank_if(verdict.failed, value)

@@ -12,7 +12,7 @@ from .._inputs.failures import Fault, Status, Verdict
 from .._inputs.snapshots import Cloud
 from .._inputs.times import locate, time_faults
 from .._jax import hardware
-from .._jax.alike import apply_to_one, scan_alike
+from .._jax.alike import scan_alike
 from .._kernels.gaussian.entries import Points
 from .._kernels.hidden.base import States
 from .._numerics.arrays import Scalar, dot, einsum
@@ -22,7 +22,7 @@ from .._numerics.sampling import draw_many
 from .._references.inertial import splines
 from .._references.inertial.base import Hidden
 from .base import Bridge
-from .readouts import inside, point_faults
+from .readouts import Timeline, inside, point_faults
 from .weights import with_weights
 
 _NO_FACTORS = "An inertial bridge's factors depend on the velocity. Use phase_density or control."
@@ -53,7 +53,7 @@ class InertialBridge(Bridge):
 
     def mean_velocity(self, t: Any, points: Any) -> Points:
         """The mean velocity of the particles at `points`. At a snapshot, of those at the nearest site."""
-        return self._settle(*_mean_velocity(self._single(), self._time(t), self._points(points)))
+        return self._at_points(_mean_velocity, t, points)
 
     def drift(self, t: Any, points: Any) -> Points:
         """`mean_velocity`. Paths are smooth, so the forward and backward drifts are equal."""
@@ -91,7 +91,7 @@ class InertialBridge(Bridge):
         self, key: PRNGKeyArray, num: Any, times: Any = None, *, noise: bool = True, weighted: bool = False
     ) -> Any:
         """Exact paths and their velocities, each of shape `(num, len(times), d)`. See `Bridge.sample`."""
-        return self._settle(*_sample(self._single(), key, *self._draws(num, times), noise, weighted))
+        return self._drawn(_sample, self._single(), key, num, times, noise, weighted)
 
     def transport_cost(self, i: int = 0) -> Scalar:
         raise ValueError("An inertial action belongs to the whole path, not to one plan. Use cost or action.")
@@ -123,23 +123,20 @@ def _positions(states: Any, weighted: bool) -> Any:
 @jax.jit
 def _velocity_moments(bridge: InertialBridge, t: Compensated) -> tuple[tuple[Array, Array], Verdict]:
     place = locate(bridge.clock, t)
-    laws = [interval.law for interval in bridge.intervals]
-    course, (mean, square) = apply_to_one(
-        lambda law: (law.course.at(place.moment)[1], law.velocity_sums(place.moment)), laws, place.interval
+    course, (mean, square) = bridge._timeline().laws.apply(
+        lambda law: (law.course.at(place.moment)[1], law.velocity_sums(place.moment)), place.interval
     )
     return (course + mean, square - jnp.outer(mean, mean)), Verdict.of(time_faults(place))
 
 
 @hardware.placed
 @jax.jit
-def _mean_velocity(bridge: InertialBridge, t: Compensated, points: Cloud) -> tuple[Points, Verdict]:
-    place = locate(bridge.clock, t)
-    value = apply_to_one(
-        lambda interval: interval.law.drift(interval.ends, place.moment, points, False),
-        bridge.intervals,
-        place.interval,
+def _mean_velocity(timeline: Timeline, t: Compensated, points: Cloud) -> tuple[Points, Verdict]:
+    place = locate(timeline.clock, t)
+    value = timeline.intervals.apply(
+        lambda interval: interval.law.drift(interval.ends, place.moment, points, False), place.interval
     )
-    return value, Verdict.of(point_faults(bridge._timeline(), place, points))
+    return value, Verdict.of(point_faults(timeline, place, points))
 
 
 def _velocity_fault(velocities: Points) -> Fault:
@@ -157,8 +154,8 @@ def _phase_density(
         between = law.log_phase_density(inside(place, place.at_snapshot), points, velocities)
         return jnp.exp(between), jnp.exp(law.log_velocity_law(place.moment, points, velocities))
 
-    between, given_site = apply_to_one(both, [interval.law for interval in bridge.intervals], place.interval)
-    observed = apply_to_one(lambda snapshot: snapshot.density(points), bridge.snapshots, place.nearest)
+    between, given_site = bridge._timeline().laws.apply(both, place.interval)
+    observed = bridge._timeline().observed_density(place, points)
     message = "A Cloud has no density: t must lie strictly between the snapshots' times."
     singular = Fault(place.at_snapshot & jnp.isnan(observed).any(), Status.invalid_times, message)
     faults = [*point_faults(bridge._timeline(), place, points), _velocity_fault(velocities), singular]
@@ -172,10 +169,8 @@ def _control(
 ) -> tuple[Points, Verdict]:
     place = locate(bridge.clock, t)
     last = place.moment.remaining == 0
-    value = apply_to_one(
-        lambda interval: interval.law.control(inside(place, last), points, velocities),
-        bridge.intervals,
-        place.interval,
+    value = bridge._timeline().laws.apply(
+        lambda law: law.control(inside(place, last), points, velocities), place.interval
     )
     singular = Fault(
         last, Status.invalid_times, "The control is singular at the last snapshot: t must not be its time."

@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from .._numerics.arrays import Scalar
+from .._numerics.arrays import Scalar, dot
 from . import readouts
 from .base import Bridge
 from .paths import sample_paths
@@ -22,27 +22,26 @@ class MarkovBridge(Bridge):
         return self._counted(readouts.mean_action(self._interval(i)), i)
 
     def log_factors(self, i: int = 0) -> tuple[Float[Array, "..."], Float[Array, "..."]]:
-        forward, backward = self._vouch(readouts.log_factors(self._interval(i)))
-        forward += self._log_total(i)
-        return forward.reshape(self.snapshots[:-1][i].mass.shape), backward.reshape(
-            self.snapshots[1:][i].mass.shape
-        )
+        forward, backward = self._vouch(readouts.log_factors(self._interval(i), self._log_total(i)))
+        start, end = self._ends(i)
+        return self._on(start, forward), self._on(end, backward)
 
     def log_factors_at(self, t: Any, points: Any) -> tuple[Float[Array, " k"], Float[Array, " k"]]:
-        return self._settle(*readouts.log_factors_at(self._timeline(), self._time(t), self._points(points)))
+        return self._at_points(readouts.log_factors_at, t, points)
 
     def drift(self, t: Any, points: Any) -> Float[Array, "k d"]:
-        return self._settle(*readouts.drift(self._timeline(), self._time(t), self._points(points), False))
+        return self._at_points(readouts.drift, t, points, False)
 
     def backward_drift(self, t: Any, points: Any) -> Float[Array, "k d"]:
-        return self._settle(*readouts.drift(self._timeline(), self._time(t), self._points(points), True))
+        return self._at_points(readouts.drift, t, points, True)
 
     def sample(self, key: PRNGKeyArray, num: Any, times: Any = None, *, weighted: bool = False) -> Any:
         if self.unbalanced and self.unbalanced.deaths and len(self.intervals) > 1:
             raise ValueError("Under BirthDeath each pair of snapshots has its own survivors. Solve one pair.")
-        return self._settle(*sample_paths(self._timeline(), key, *self._draws(num, times), weighted))
+        return self._drawn(sample_paths, self._padded_timeline(key, times), key, num, times, weighted)
 
     def _cross_entropy(self) -> Scalar:
         if self.unbalanced and self.unbalanced.divergences:
-            return self._vouch(jnp.stack(self.unbalanced.divergences).sum())
+            sizes = jnp.stack(self.unbalanced.sizes)
+            return self._vouch(dot(sizes / sizes[0], jnp.stack(self.unbalanced.divergences)))
         return self._settle(*readouts.cross_entropy(self._closed("NoDrift")._timeline(), self.cost))

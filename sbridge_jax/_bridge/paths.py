@@ -8,14 +8,15 @@ import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
 from .._inputs.failures import Fault, Status, Verdict
+from .._inputs.snapshots import as_series
 from .._inputs.times import Moment, Place, locate, time_faults
 from .._jax import control, hardware
-from .._jax.alike import selector
+from .._jax.series import Series
 from .._numerics.arrays import choose
 from .._numerics.compensated import Compensated
 from .._numerics.logs import log_mass
-from .._numerics.sampling import draw_many
-from .._references.laws import NO_TIMES, MarkovLaw, Trip
+from .._numerics.sampling import Draw, draw_many
+from .._references.laws import NO_TIMES, Interval, MarkovLaw, Trip
 from .readouts import Timeline
 from .weights import with_weights
 
@@ -26,15 +27,18 @@ def sample_paths(
     timeline: Timeline, key: PRNGKeyArray, num: int, times: Compensated, weighted: bool
 ) -> tuple[Any, Verdict]:
     snapshots, intervals, clock = timeline
-    first_key, path_key, *keys = jax.random.split(key, len(intervals) + 2)
+    first_key, path_key, route_key = jax.random.split(key, 3)
     first, log_probability = draw_many(first_key, log_mass(intervals[0].ends.a), num)
-    indices = [first]
-    routes = []
-    for key, (transition, ends, _) in zip(keys, intervals, strict=True):
-        columns, route = transition.route(key, ends, indices[-1])
-        indices.append(columns.chosen)
-        log_probability += columns.log_probability
-        routes.append(route)
+
+    def cross(rows: Array, item: tuple[Interval, PRNGKeyArray]) -> tuple[Array, tuple[Draw, Any]]:
+        (transition, ends, _), key = item
+        columns, route = transition.route(key, ends, rows)
+        return columns.chosen, (columns, route)
+
+    crossings = intervals.zip(intervals.split(jax.random.split(route_key, len(intervals)))).scan(cross, first)
+    arrivals = crossings.map_stacks(lambda stack: stack[0]).whole()
+    indices = jnp.concatenate([first[None], arrivals.chosen])
+    log_probability += arrivals.log_probability.sum(axis=0)
 
     place = jax.vmap(locate, (None, 0))(clock, times)
     faults = time_faults(place, "times")
@@ -42,13 +46,13 @@ def sample_paths(
     in_space = all(law.view(snapshot).dimension for snapshot in snapshots)
     knots = indices
     if in_space:
-        knots = [snapshot.sites().points()[at] for snapshot, at in zip(snapshots, indices, strict=True)]
-    paths = jnp.stack(knots)[place.nearest]
+        series = as_series(snapshots)
+        knots = series.zip(series.split(indices)).map(lambda item: item[0].sites().points()[item[1]]).whole()
+    paths = knots[place.nearest]
     if isinstance(law, MarkovLaw):
-        trips = map(Trip, indices, indices[1:], knots, knots[1:], routes)
-        between, on_the_way = _advance_through(
-            path_key, [(each.law, trip) for each, trip in zip(intervals, trips, strict=True)], place
-        )
+        trips = intervals.split(Trip(indices[:-1], indices[1:], knots[:-1], knots[1:], route=None))
+        trips = trips.map_stacks(lambda trip, crossing: trip._replace(route=crossing[1]), crossings.stacks)
+        between, on_the_way = _advance_through(path_key, timeline.laws.zip(trips), knots[0], place)
         log_probability += on_the_way
         # Through the data exactly, and not only to rounding.
         paths = jnp.where(place.at_snapshot.reshape(-1, *(1,) * (paths.ndim - 1)), paths, between)
@@ -59,11 +63,11 @@ def sample_paths(
     return with_weights(paths.swapaxes(0, 1), log_probability, weighted), Verdict.of(faults)
 
 
-def _advance_through(
-    key: PRNGKeyArray, journeys: list[tuple[MarkovLaw, Trip]], place: Place
-) -> tuple[Array, Array]:
-    """Where the paths are at each place, in the order of time, and the log probability of their choices."""
-    on_interval = selector(journeys)
+def _advance_through(key: PRNGKeyArray, journeys: Series, start: Array, place: Place) -> tuple[Array, Array]:
+    """Where the paths are at each place, in the order of time, and the log probability of their choices.
+
+    `journeys` holds each interval's law and trip.
+    """
     one = jnp.ones_like(place.moment.passed[0])
     departure = Moment(0 * one, one)
 
@@ -71,13 +75,13 @@ def _advance_through(
         state, last_interval, before = last
         key, interval, moment = now
         before = choose(interval == last_interval, before, departure)
-        state, position, log_probability = on_interval(
+        state, position, log_probability = journeys.apply(
             lambda item: item[0].advance(key, item[1], state, before, moment), interval
         )
         return (state, interval, moment), (position, log_probability)
 
     order = jnp.lexsort((place.moment.passed, place.interval))
     moments = jax.tree.map(lambda part: part[order], (place.interval, place.moment))
-    start = jnp.zeros_like(journeys[0][1].start), jnp.int32(-1), departure
-    _, (positions, terms) = control.scan(advance, start, (jax.random.split(key, len(order)), *moments))
+    outset = jnp.zeros_like(start), jnp.int32(-1), departure
+    _, (positions, terms) = control.scan(advance, outset, (jax.random.split(key, len(order)), *moments))
     return positions[jnp.argsort(order)], terms.sum(axis=0).astype(one.dtype)

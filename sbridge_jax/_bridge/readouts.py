@@ -1,5 +1,6 @@
 """The compiled bodies of `Bridge`'s methods. Each returns its value and a verdict on it."""
 
+import itertools
 from typing import NamedTuple
 
 import equinox as eqx
@@ -8,10 +9,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from .._inputs.failures import Fault, Status, Verdict
-from .._inputs.snapshots import Cloud, Grid, Snapshot
+from .._inputs.snapshots import Cloud, Grid, Snapshot, as_series
 from .._inputs.times import Moment, Place, locate, time_faults
 from .._jax import hardware
-from .._jax.alike import apply_to_one
+from .._jax.series import Series
 from .._kernels.base import LogOperator
 from .._kernels.dense import Dense, plan_matrix
 from .._kernels.gaussian.base import Gaussian
@@ -29,8 +30,20 @@ class Timeline(NamedTuple):
     """What a readout at some time needs of a timeline."""
 
     snapshots: tuple[Snapshot, ...]
-    intervals: tuple[Interval, ...]
+    intervals: Series
     clock: Compensated
+
+    @property
+    def laws(self) -> Series:
+        return self.intervals.map_stacks(lambda stack: stack.law)
+
+    def unpadded(self) -> list[Interval]:
+        sizes = itertools.pairwise(snapshot.mass.size for snapshot in self.snapshots)
+        return [interval.resized(*shape) for interval, shape in zip(self.intervals, sizes, strict=True)]
+
+    def observed_density(self, place: Place, points: Cloud) -> Float[Array, " k"]:
+        """That of the nearest snapshot."""
+        return as_series(self.snapshots).apply(lambda snapshot: snapshot.density(points), place.nearest)
 
 
 @jax.jit
@@ -40,9 +53,9 @@ def plan(interval: Interval, total: Scalar) -> Float[Array, "n m"]:
 
 
 @jax.jit
-def log_plan(interval: Interval) -> Float[Array, "n m"]:
+def log_plan(interval: Interval, log_total: Scalar) -> Float[Array, "n m"]:
     log_kernel, (f, g, a, b) = interval.log_matrix()
-    value = log_kernel + (f[:, None] + g[None]) + (log_mass(a)[:, None] + log_mass(b)[None])
+    value = log_kernel + (f[:, None] + g[None]) + (log_mass(a)[:, None] + log_mass(b)[None]) + log_total
     return jnp.where((a[:, None] > 0) & (b[None] > 0), value, -jnp.inf)
 
 
@@ -98,11 +111,13 @@ def _gauge(interval: Interval) -> Scalar:
 
 
 @jax.jit
-def log_factors(interval: Interval) -> tuple[Vector, Vector]:
+def log_factors(interval: Interval, log_total: Scalar) -> tuple[Vector, Vector]:
     transition, (f, g, a, b), _ = interval
     start = f + transition.offsets[0] / transition.epsilon + transition.log_normaliser() + _gauge(interval)
     end = g + transition.offsets[1] / transition.epsilon - _gauge(interval)
-    return jnp.where(a > 0, start + log_mass(a), -jnp.inf), jnp.where(b > 0, end + log_mass(b), -jnp.inf)
+    return jnp.where(a > 0, start + log_mass(a) + log_total, -jnp.inf), jnp.where(
+        b > 0, end + log_mass(b), -jnp.inf
+    )
 
 
 @jax.jit
@@ -110,7 +125,7 @@ def cross_entropy(timeline: Timeline, cost: Scalar) -> tuple[Scalar, Verdict]:
     """The part of `kl` that depends on the reference. It needs no cell volumes."""
     total = cost / timeline.intervals[0].law.epsilon
     faults = []
-    for (transition, ends, _), end in zip(timeline.intervals, timeline.snapshots[1:], strict=True):
+    for (transition, ends, _), end in zip(timeline.unpadded(), timeline.snapshots[1:], strict=True):
         log_totals, found = transition.log_totals(end)
         total = total + (ends.a * log_totals).sum()
         faults = faults + found
@@ -121,7 +136,7 @@ def cross_entropy(timeline: Timeline, cost: Scalar) -> tuple[Scalar, Verdict]:
 def kl(timeline: Timeline, cost: Scalar) -> tuple[Scalar, Verdict]:
     log_volumes = [timeline.intervals[0].law.view(end).log_volumes() for end in timeline.snapshots[1:]]
     total, verdict = cross_entropy(timeline, cost)
-    for (_, (*_, b), _), log_volume in zip(timeline.intervals, log_volumes, strict=True):
+    for (_, (*_, b), _), log_volume in zip(timeline.unpadded(), log_volumes, strict=True):
         total += dot(b, jnp.where(b > 0, log_mass(b) - log_volume, 0))
     flat = jnp.isinf(jnp.concatenate(log_volumes)).any()
     message = "kl needs cell volumes, and a grid with an axis of one cell has none."
@@ -135,8 +150,9 @@ def point_faults(timeline: Timeline, place: Place, points: Cloud) -> list[Fault]
 
 
 def _coarse(timeline: Timeline, given: Snapshot) -> Fault:
-    noise = jnp.stack([interval.law.finest_spread() for interval in timeline.intervals]).min()
-    spread = moments(timeline.snapshots[0], timeline.intervals[0].ends.a)
+    noise = timeline.laws.map(lambda law: law.finest_spread()).whole().min()
+    mass = timeline.intervals[0].ends.a
+    spread = moments(timeline.snapshots[0].resized(len(mass)), mass)
     return rounded_away([(given, spread)], _SHARPER * noise)
 
 
@@ -152,12 +168,10 @@ def density(
 ) -> tuple[Float[Array, " k"], Verdict]:
     place = locate(timeline.clock, t)
     moment = inside(place, place.at_snapshot)
-    between = apply_to_one(
-        lambda interval: interval.law.log_density(interval.ends, moment, points),
-        timeline.intervals,
-        place.interval,
+    between = timeline.intervals.apply(
+        lambda interval: interval.law.log_density(interval.ends, moment, points), place.interval
     )
-    observed = apply_to_one(lambda snapshot: snapshot.density(points), timeline.snapshots, place.nearest)
+    observed = timeline.observed_density(place, points)
     message = "A Cloud has no density: t must lie strictly between the snapshots' times."
     singular = Fault(place.at_snapshot & jnp.isnan(observed).any(), Status.invalid_times, message)
     if log:
@@ -177,10 +191,8 @@ def drift(
     place = locate(timeline.clock, t, backward)
     singular = (place.moment.passed if backward else place.moment.remaining) == 0
     moment = inside(place, singular)
-    value = apply_to_one(
-        lambda interval: interval.law.drift(interval.ends, moment, points, backward),
-        timeline.intervals,
-        place.interval,
+    value = timeline.intervals.apply(
+        lambda interval: interval.law.drift(interval.ends, moment, points, backward), place.interval
     )
     message = (
         f"This drift is singular at the {'first' if backward else 'last'} snapshot: t must not be its time."
@@ -206,7 +218,7 @@ def log_factors_at(
 
     message = "t must lie strictly between the snapshots' times. At a snapshot, use log_factors(i)."
     faults = [*point_faults(timeline, place, points), Fault(place.at_snapshot, Status.invalid_times, message)]
-    return apply_to_one(both, timeline.intervals, place.interval), Verdict.of(faults)
+    return timeline.intervals.apply(both, place.interval), Verdict.of(faults)
 
 
 @hardware.placed
@@ -220,7 +232,7 @@ def marginal(timeline: Timeline, t: Compensated, grid: Grid) -> tuple[Float[Arra
         value, found = interval.law.marginal(interval.ends, place.moment, grid)
         return value, Verdict.of([*time_faults(place), *faults, *found])
 
-    return apply_to_one(on_interval, timeline.intervals, place.interval)
+    return timeline.intervals.apply(on_interval, place.interval)
 
 
 @hardware.placed
@@ -229,8 +241,8 @@ def marginal_in_place(timeline: Timeline, t: Compensated) -> tuple[Float[Array, 
     """The marginal on the support of snapshots that all have one shape."""
     place = locate(timeline.clock, t)
     first = timeline.snapshots[0]
-    masses = jnp.stack([timeline.intervals[0].ends.a, *(interval.ends.b for interval in timeline.intervals)])
-    observed = masses[place.nearest].reshape(first.mass.shape)
+    a, b = timeline.intervals.apply(lambda interval: interval.ends[2:], place.interval)
+    observed = jnp.where(place.nearest == place.interval, a, b).reshape(first.mass.shape)
     if not isinstance(timeline.intervals[0].law, PathLaw):
         return observed, Verdict.of(
             [*time_faults(place), Fault(~place.at_snapshot, Status.invalid_times, NO_TIMES)]
@@ -243,5 +255,5 @@ def marginal_in_place(timeline: Timeline, t: Compensated) -> tuple[Float[Array, 
         faults = [fault._replace(found=fault.found & ~place.at_snapshot) for fault in faults]
         return value, Verdict.of([*time_faults(place), *faults])
 
-    between, verdict = apply_to_one(occupation, timeline.intervals, place.interval)
+    between, verdict = timeline.intervals.apply(occupation, place.interval)
     return jnp.where(place.at_snapshot, observed, between), verdict

@@ -8,6 +8,7 @@ import numpy as np
 from jax.core import Tracer
 from jaxtyping import Array
 
+from .._jax.eager import namespace
 from .._jax.hardware import replicated
 from .._numerics.arrays import Scalar
 from .._numerics.compensated import Compensated, compensated
@@ -66,10 +67,20 @@ def as_parameter(value: Any, name: str) -> Scalar:
     return parameter
 
 
-@jax.custom_jvp
-def repair(value: Array, valid: Array, placeholder: Array) -> Array:
+def is_finite(values: Any) -> Any:
+    return abs(values) < np.inf
+
+
+def repair(value: Array, valid: Any, placeholder: Any) -> Array:
     """Replace invalid input but pass derivatives through, so that a failed one reaches the user."""
+    if namespace(valid) is np and valid.all():
+        return value
+    return _replace(value, valid, np.asarray(placeholder, value.dtype))
+
+
+@jax.custom_jvp
+def _replace(value: Any, valid: Any, placeholder: Any) -> Array:
     return jnp.where(valid, value, placeholder)
 
 
-repair.defjvp(lambda primals, tangents: (repair(*primals), tangents[0]))
+_replace.defjvp(lambda primals, tangents: (_replace(*primals), tangents[0]))

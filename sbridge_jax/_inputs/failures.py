@@ -2,11 +2,12 @@
 
 import enum
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.core import Tracer
 from jaxtyping import Array, Int
@@ -51,7 +52,7 @@ class BridgeError(RuntimeError):
 class Fault(NamedTuple):
     """One thing that may have gone wrong."""
 
-    found: Flag
+    found: Any  # a flag, in NumPy if it is known
     status: Status
     message: str
 
@@ -63,42 +64,55 @@ def blank_if(failed: Flag, value: Tree) -> Tree:
     )
 
 
+Outcome = tuple[Status, str]
+_CLEAN = Status.converged, ""
+
+
+def _select(condition: Any, if_true: Any, if_false: Any) -> Any:
+    if isinstance(condition, jax.Array):
+        return lax.select(condition, if_true, if_false)
+    return if_true if condition else if_false
+
+
 class Verdict(eqx.Module):
     """The first fault found in a list, if any."""
 
-    index: Int[Array, ""]
-    outcomes: tuple[tuple[Status, str], ...] = eqx.field(static=True)
+    index: Any  # into `outcomes`, of which the first is clean. It is in NumPy if it is known
+    outcomes: tuple[Outcome, ...] = eqx.field(static=True)
 
     @staticmethod
     def of(faults: Sequence[Fault]) -> "Verdict":
-        return Verdict(jnp.int32(0), ((Status.converged, ""),)).then(faults)
+        index = np.int32(0)
+        for number, fault in reversed(list(enumerate(faults, 1))):
+            index = _select(fault.found, np.int32(number), index)
+        return Verdict(index, (_CLEAN, *((fault.status, fault.message) for fault in faults)))
 
     def then(self, faults: Sequence[Fault]) -> "Verdict":
         """This verdict, or if it is clean the first of `faults` that was found."""
-        later = jnp.int32(0)
-        for index, fault in reversed(list(enumerate(faults, len(self.outcomes)))):
-            later = lax.select(fault.found, jnp.int32(index), later)
-        outcomes = (*self.outcomes, *((fault.status, fault.message) for fault in faults))
-        return Verdict(jnp.where(self.failed, self.index, later), outcomes)
+        return self.followed_by(Verdict.of(faults))
 
     def followed_by(self, other: "Verdict") -> "Verdict":
         """This verdict, or if it is clean the other."""
-        later = jnp.where(other.failed, other.index + len(self.outcomes) - 1, 0)
-        return Verdict(jnp.where(self.failed, self.index, later), self.outcomes + other.outcomes[1:])
+        later = _select(other.failed, other.index + np.int32(len(self.outcomes) - 1), np.int32(0))
+        return Verdict(_select(self.failed, self.index, later), self.outcomes + other.outcomes[1:])
 
-    @staticmethod
-    def first_of(verdicts: Sequence["Verdict"]) -> "Verdict":
-        """The first failure among verdicts on the same list of faults."""
-        index = verdicts[0].index
-        for verdict in verdicts[1:]:
-            index = jnp.where(index > 0, index, verdict.index)
-        return Verdict(index, verdicts[0].outcomes)
+    def first(self) -> "Verdict":
+        """Of a stack of verdicts, the first failure."""
+        return Verdict(
+            self.index[jnp.argmax(self.failed)] if len(self.index) > 1 else self.index[0], self.outcomes
+        )
+
+    def first_named(self, names: Sequence[Sequence[str]]) -> "Verdict":
+        """As `first`, where the messages of each member have fields for its own `names`."""
+        offsets = (len(self.outcomes) - 1) * np.arange(len(names), dtype=np.int32)
+        outcomes = [(status, message.format(*own)) for own in names for status, message in self.outcomes[1:]]
+        return Verdict(jnp.where(self.failed, self.index + offsets, 0), (_CLEAN, *outcomes)).first()
 
     def faults(self) -> list[Fault]:
         return [Fault(self.index == k, *outcome) for k, outcome in enumerate(self.outcomes) if k]
 
     @property
-    def failed(self) -> Flag:
+    def failed(self) -> Any:
         return self.index > 0
 
     @property

@@ -9,6 +9,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from .._jax.eager import replaced
+from .._numerics.padding import resized
+
 
 class Sites(eqx.Module):
     """A set of positions in a fixed order."""
@@ -23,6 +26,11 @@ class Sites(eqx.Module):
     @abc.abstractmethod
     def map(self, function: Callable[..., Array], *per_axis: Float[Array, " d"]) -> "Sites":
         """Transform each coordinate as `function(coordinate, *parameters of its axis)`."""
+
+    def resized(self, size: int) -> "Sites":
+        """Cut or padded. Only scattered points can be."""
+        assert isinstance(self, Scatter)
+        return replaced(self, coordinates=resized(self.coordinates, size, -2))
 
     def scaled(self, factor: Float[Array, " d"]) -> "Sites":
         return self.map(jnp.multiply, factor)

@@ -2,17 +2,22 @@
 
 import abc
 import functools
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, ClassVar
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from .._jax.eager import as_results, held, namespace, replaced, seen
+from .._jax.series import Series, grouped, shape_of, stacked
 from .._numerics.arrays import Flag, Scalar
 from .._numerics.compensated import UNKNOWN, Compensated
+from .._numerics.padding import padded_stack, resized
 from .._numerics.reductions import any_of, largest, total
-from .conversion import as_coordinates, as_float, as_parameter, repair
+from .conversion import as_coordinates, as_float, as_parameter, is_finite, repair
 from .failures import Fault, Status
 from .sites import Lattice, Scatter, Sites, cell_edges, cell_indices
 
@@ -24,6 +29,7 @@ class Snapshot(eqx.Module):
     """Masses, and the places that hold them."""
 
     mass: eqx.AbstractVar[Float[Array, "..."]]
+    paddable: eqx.AbstractClassVar[bool]  # each leaf has a row for each site, and the sites have no order
 
     @property
     @abc.abstractmethod
@@ -50,7 +56,14 @@ class Snapshot(eqx.Module):
         return jnp.full_like(points.mass, jnp.nan)
 
     def with_mass(self, mass: Float[Array, " n"]) -> "Snapshot":
-        return eqx.tree_at(lambda snapshot: snapshot.mass, self, mass.reshape(self.mass.shape))
+        return replaced(self, mass=mass.reshape(self.mass.shape))
+
+    def resized(self, size: int) -> "Snapshot":
+        """Cut or padded, if it is `paddable`. Otherwise it must have that size."""
+        if size == self.mass.size:
+            return self
+        sites = jax.tree.map(lambda leaf: resized(leaf, size, 0), replaced(self, mass=None))
+        return replaced(sites, mass=resized(self.mass, size, mass=True))
 
     def probabilities(self) -> Float[Array, " n"]:
         """The masses, flattened and divided by their total."""
@@ -60,7 +73,8 @@ class Snapshot(eqx.Module):
 
     def checked(self, name: str) -> tuple["Snapshot", list[Fault]]:
         """The faults in the values, and a copy in which placeholders stand for the faulty ones."""
-        undefined, negative, occupied = any_of(~jnp.isfinite(self.mass), self.mass < 0, self.mass > 0)
+        given = seen(self.mass)
+        undefined, negative, occupied = any_of(~is_finite(given), given < 0, given > 0)
         faults = [
             Fault(undefined, Status.invalid_mass, f"The mass of {name} is not finite: it holds NaN or inf."),
             Fault(negative, Status.invalid_mass, f"The mass of {name} has a negative entry."),
@@ -68,9 +82,9 @@ class Snapshot(eqx.Module):
                 ~occupied, Status.invalid_mass, f"The mass of {name} is all zero: its total must be positive."
             ),
         ]
-        mass = repair(self.mass, ~undefined & ~negative & occupied, jnp.ones_like(self.mass))
+        mass = repair(self.mass, ~undefined & ~negative & occupied, 1)
         snapshot, more = self.checked_positions(name)
-        return eqx.tree_at(lambda s: s.mass, snapshot, mass), faults + more
+        return replaced(snapshot, mass=mass), faults + more
 
 
 class Grid(Snapshot):
@@ -90,6 +104,7 @@ class Grid(Snapshot):
     mass: Float[Array, "..."]
     axes: tuple[Float[Array, " _"], ...]
     _remainders: tuple[Float[Array, " _"], ...] = eqx.field(repr=False)
+    paddable: ClassVar[bool] = False
 
     def __init__(self, mass: Any, *axes: Any) -> None:
         self.mass = jnp.asarray(as_float(mass, "Grid's mass", masked=0.0))
@@ -139,10 +154,10 @@ class Grid(Snapshot):
         return jnp.concatenate(slack).all()
 
     def checked_positions(self, name: str) -> tuple["Grid", list[Fault]]:
-        finite = ordered = jnp.array(True)
-        for axis in map(Compensated, self.axes, self._remainders):
-            gaps = jnp.append(axis.at(slice(1, None)).minus(axis.at(slice(-1))), jnp.nan)
-            undefined, rises, falls = any_of(~jnp.isfinite(axis.rounded), gaps >= 0, gaps <= 0)
+        finite = ordered = np.True_
+        for axis in map(Compensated, *seen((self.axes, self._remainders))):
+            gaps = axis.at(slice(1, None)).minus(axis.at(slice(-1)))
+            undefined, rises, falls = any_of(~is_finite(axis.rounded), gaps >= 0, gaps <= 0)
             finite = finite & ~undefined
             ordered = ordered & ~(rises & falls)
         faults = [
@@ -152,9 +167,9 @@ class Grid(Snapshot):
             Fault(~ordered, Status.invalid_points, f"Each of the axes of {name} must strictly rise or fall."),
         ]
         valid = finite & ordered
-        axes = tuple(repair(axis, valid, jnp.arange(len(axis), dtype=axis.dtype)) for axis in self.axes)
-        remainders = tuple(jnp.where(valid, part, 0) for part in self._remainders)
-        return eqx.tree_at(lambda s: (s.axes, s._remainders), self, (axes, remainders)), faults
+        axes = tuple(repair(axis, valid, np.arange(len(axis))) for axis in self.axes)
+        remainders = tuple(repair(part, valid, 0) for part in self._remainders)
+        return replaced(self, axes=axes, _remainders=remainders), faults
 
 
 class Cloud(Snapshot):
@@ -173,6 +188,7 @@ class Cloud(Snapshot):
     points: Float[Array, "n d"]
     mass: Float[Array, " n"]
     _remainder: Float[Array, "n d"] = eqx.field(repr=False)
+    paddable: ClassVar[bool] = True
 
     def __init__(self, points: Any, mass: Any = None) -> None:
         absent = None
@@ -183,13 +199,19 @@ class Cloud(Snapshot):
         shape = parts.rounded.shape
         if len(shape) not in (1, 2) or 0 in shape:
             raise ValueError(f"Cloud's points must have a non-empty shape (n, d) or (n,), not {shape}.")
-        self.points, self._remainder = (part.reshape(shape[0], -1) for part in parts)
+        self.points, self._remainder = (
+            as_results([held(part).reshape(shape[0], -1) for part in parts], parts)
+            if len(shape) == 1
+            else parts
+        )
         if mass is None:
             mass = np.ones(shape[0], self.points.dtype)
         mass = jnp.asarray(as_float(mass, "Cloud's mass", masked=0.0))
         if mass.shape != shape[:1]:
             raise ValueError(f"Cloud's mass has shape {mass.shape}, but there are {shape[0]} points.")
-        self.mass = mass if absent is None else jnp.where(absent, 0, mass)
+        self.mass = (
+            mass if absent is None else jnp.asarray(namespace(held(mass)).where(absent, 0, held(mass)))
+        )
 
     @property
     def dimension(self) -> int:
@@ -207,13 +229,11 @@ class Cloud(Snapshot):
         raise ValueError("This needs cell volumes, and a Cloud has none. Use `cost`, or bin it into a Grid.")
 
     def checked_positions(self, name: str) -> tuple["Cloud", list[Fault]]:
-        finite = ~any_of(~jnp.isfinite(self.points))[0]
+        finite = ~any_of(~is_finite(seen(self.points)))[0]
         message = f"The points of {name} are not finite: they hold NaN or inf."
-        parts = (
-            repair(self.points, finite, jnp.zeros_like(self.points)),
-            jnp.where(finite, self._remainder, 0),
+        cloud = replaced(
+            self, points=repair(self.points, finite, 0), _remainder=repair(self._remainder, finite, 0)
         )
-        cloud = eqx.tree_at(lambda s: (s.points, s._remainder), self, parts)
         return cloud, [Fault(~finite, Status.invalid_points, message)]
 
 
@@ -221,6 +241,7 @@ class States(Snapshot):
     """Mass on labelled states that have no positions. Users pass a bare vector."""
 
     mass: Float[Array, " n"]
+    paddable: ClassVar[bool] = True
 
     @property
     def dimension(self) -> int:
@@ -263,6 +284,26 @@ class Soft(eqx.Module):
     def __init__(self, snapshot: Any, penalty: Any) -> None:
         self.snapshot = as_snapshot(snapshot, "Soft's snapshot")
         self.penalty = as_parameter(penalty, "penalty")
+
+
+def stack_of(snapshots: Sequence[Snapshot], size: int) -> Any:
+    """Snapshots of one kind, `resized` and `stacked`."""
+    if len(snapshots) == 1:
+        return snapshots[0].resized(size)
+    if not snapshots[0].paddable:
+        return stacked(jax.tree.map(held, list(snapshots)))
+    sites = jax.tree.map(
+        lambda *leaves: padded_stack(leaves, size), *(replaced(each, mass=None) for each in snapshots)
+    )
+    return replaced(sites, mass=padded_stack([each.mass for each in snapshots], size, mass=True))
+
+
+def as_series(snapshots: Sequence[Snapshot]) -> Series:
+    """In few stacks: those of one kind are padded to the largest."""
+    kinds = [(type(each), each.dimension) if each.paddable else shape_of(each) for each in snapshots]
+    groups = grouped(kinds)
+    alike = [[snapshots[index] for index in group] for group in groups]
+    return Series(tuple(stack_of(each, max(one.mass.size for one in each)) for each in alike), groups)
 
 
 def as_snapshot(value: Any, name: str) -> Snapshot:

@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int
 
+from .._jax.eager import namespace, seen
 from .._numerics.arrays import Scalar
 from .._numerics.compensated import UNKNOWN, Compensated
-from .conversion import as_instants, repair
+from .conversion import as_instants, is_finite, repair
 from .failures import Fault, Status
 
 _MOST_SLACK = 1e-3  # of the shortest interval: a time further from a snapshot's is never taken for it
@@ -32,11 +33,12 @@ def as_times(times: Any, count: int, dtype: Any) -> Compensated:
 
 
 def checked_times(times: Compensated) -> tuple[Compensated, list[Fault]]:
-    steps = durations(times)
-    valid = (jnp.isfinite(steps) & (steps > 0)).all()
-    even = jnp.arange(len(steps) + 1, dtype=steps.dtype)
-    repaired = Compensated(repair(times.rounded, valid, even), jnp.where(valid, times.remainder, 0))
-    coarse = _too_coarse(times, steps.min())
+    given = seen(times)
+    steps = durations(given)
+    valid = (is_finite(steps) & (steps > 0)).all()
+    even = np.arange(len(steps) + 1)
+    repaired = Compensated(repair(times.rounded, valid, even), repair(times.remainder, valid, 0))
+    coarse = _too_coarse(given, steps.min())
     return repaired, [
         # Times that have been rounded to one number may have been valid.
         Fault(coarse.any() & (steps >= 0).all(), Status.precision, _COARSE.format("times")),
@@ -44,15 +46,15 @@ def checked_times(times: Compensated) -> tuple[Compensated, list[Fault]]:
     ]
 
 
-def _too_coarse(t: Compensated, duration: Array) -> Array:
+def _too_coarse(t: Compensated, duration: Any) -> Any:
     uncertainty = t.uncertainty()
-    whole = (t.rounded == jnp.round(t.rounded)) & (uncertainty <= _FINE)
+    whole = (t.rounded == t.rounded.round()) & (uncertainty <= _FINE)
     # Near zero no digit is lost by the choice of an origin, so equal times are just that.
-    least = jnp.where(duration > 0, _MOST_UNCERTAIN * duration, _FINE)
-    return ~whole & (uncertainty > least) & jnp.isfinite(uncertainty)
+    least = namespace(duration).where(duration > 0, _MOST_UNCERTAIN * duration, _FINE)
+    return ~whole & (uncertainty > least) & is_finite(uncertainty)
 
 
-def durations(times: Compensated) -> Float[Array, " intervals"]:
+def durations(times: Compensated) -> Any:
     return times.at(slice(1, None)).minus(times.at(slice(-1)))
 
 

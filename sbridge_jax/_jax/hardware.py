@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.core import Tracer
 from jax.sharding import AbstractMesh, AxisType, NamedSharding
 from jaxtyping import Array
+
+from .eager import home
 
 Function = TypeVar("Function", bound=Callable)
 
@@ -67,14 +68,11 @@ def placed(jitted: Function) -> Function:
 
     @functools.wraps(jitted)
     def call(*arguments: Any) -> Any:
-        for leaf in jax.tree.leaves(arguments):
-            if isinstance(leaf, jax.Array) and not isinstance(leaf, Tracer) and leaf.committed:
-                platform = next(iter(leaf.sharding.device_set)).platform
-                if platform == _platform():
-                    break
-                with jax.default_device(platform):
-                    return jitted(*arguments)
-        return jitted(*arguments)
+        device = home(arguments)
+        if device is None or device.platform == _platform():
+            return jitted(*arguments)
+        with jax.default_device(device.platform):
+            return jitted(*arguments)
 
     return call  # pyright: ignore[reportReturnType]
 

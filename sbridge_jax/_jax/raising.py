@@ -1,4 +1,4 @@
-"""Raising from compiled code, which takes a callback to the host."""
+"""Raising from compiled code, which takes a call to the host."""
 
 import functools
 from typing import Any
@@ -10,6 +10,7 @@ from jax.experimental.buffer_callback import buffer_callback
 from jaxtyping import Array, Bool, Int
 
 from .batching import batch_max
+from .host import call_host
 
 
 @functools.partial(jax.jit, static_argnames="messages")
@@ -24,14 +25,24 @@ def raise_if_positive(index: Int[Array, ""], messages: tuple[str, ...]) -> Bool[
     def fail(index: Any, *_: Any) -> Any:
         raise RuntimeError(messages[int(index)])
 
-    def call_host() -> Array:
+    def on_cpu() -> Array:
+        return call_host(_line_of, worst.astype(jnp.float32), "\n".join(messages))
+
+    def on_accelerator() -> Array:
         if has_cpu():
             return jax.pure_callback(fail, flag, worst)
         # Under JAX_PLATFORMS=cuda a callback cannot be handed a value, so each message has its own.
         callbacks = [buffer_callback(functools.partial(fail, each), flag) for each in range(len(messages))]
         return lax.switch(worst, callbacks)
 
-    return (index > 0) | lax.cond(worst > 0, call_host, lambda: jnp.array(False))
+    def report() -> Array:
+        return lax.platform_dependent(cpu=on_cpu, default=on_accelerator)
+
+    return (index > 0) | lax.cond(worst > 0, report, lambda: jnp.array(False))
+
+
+def _line_of(number: float, text: str) -> str:
+    return text.split("\n")[int(number)]
 
 
 def has_cpu() -> bool:

@@ -14,10 +14,13 @@ from .._inputs.failures import Fault, Status, Verdict
 from .._jax import control, hardware
 from .._jax.alike import alike, map_alike
 from .._jax.batching import batch_max
+from .._jax.eager import as_arguments, is_eager, replaced, seen
 from .._numerics.arrays import Flag, Scalar, choose
+from .._numerics.padding import sites_class
 from .._references.markov import Markov
-from .._solve.join import Task
+from .._solve.grouping import reference_in_classes
 from .._solve.problem import Problem, as_problem
+from .._solve.task import Task
 from .._solver.driver import solve_symmetric
 from .._solver.implicit.rule import nan_derivative_if
 from .._solver.loop import Solution
@@ -27,6 +30,7 @@ from .._solver.stopping import Settings
 from .._solver.systems.base import System
 from .._solver.systems.pair import Pair
 
+_ALIKE = 1.25  # sizes within this factor are padded to one
 _ROUNDINGS = 4  # of a mass, on its way to a probability
 
 
@@ -90,26 +94,64 @@ def divergence(
     problem = problem.sized()
     # The value is stationary in the potentials, and a derivative refines them itself.
     settings = dataclasses.replace(make_settings(problem.dtype, method, tol, max_steps), may_resolve=False)
-    value, state, verdict = _divergence(problem, settings, lax.stop_gradient(init), return_state, throw)
+    invalid = None
+    if is_eager((problem, settings, init)):
+        problem, invalid = _checked(problem, settings)
+        if throw:
+            invalid.enforce(None)
+        # A state is for calls of these very shapes, which may be traced.
+        if init is None and not return_state:
+            problem = _in_classes(problem)
+            settings = replaced(settings, eager=True)
+    value, state, verdict = _divergence(
+        problem, settings, lax.stop_gradient(init), invalid, return_state, throw
+    )
     value = verdict.enforce(value) if throw else value
     return (value, state) if return_state else value
+
+
+def _checked(problem: Problem, settings: Settings) -> tuple[Problem, Verdict]:
+    problem, faults = problem.checked()
+    faults += option_faults(settings)
+    if problem.penalties:
+        one, other = seen(problem.penalties)
+        faults.append(
+            Fault(one != other, Status.invalid_option, "divergence needs one penalty for both a and b.")
+        )
+    return problem, Verdict.of(faults)
+
+
+def _in_classes(problem: Problem) -> Problem:
+    """Padded as a solve of a against a, a against b and b against b would be."""
+    a, b = problem.snapshots
+    n, m = a.mass.size, b.mass.size
+    # Self terms of one size compile one loop.
+    rows, columns = map(sites_class, [max(n, m)] * 2 if max(n, m) <= _ALIKE * min(n, m) else (n, m))
+    reference = reference_in_classes(problem, [(n, n, m, m)], [(rows, rows, columns, columns)])
+    if reference is None:
+        return problem
+    padded = problem._replace(snapshots=(a.resized(rows), b.resized(columns)), reference=reference)
+    return as_arguments(padded, like=problem)
 
 
 @hardware.placed
 @eqx.filter_jit
 def _divergence(
-    problem: Problem, settings: Settings, init: State | None, return_state: bool, throw: bool
+    problem: Problem,
+    settings: Settings,
+    init: State | None,
+    invalid: Verdict | None,
+    return_state: bool,
+    throw: bool,
 ) -> tuple[Scalar, State | None, Verdict]:
-    problem, faults = problem.checked()
-    faults += option_faults(settings)
-    if problem.penalties:
-        unequal = jnp.not_equal(*problem.penalties)  # pyright: ignore[reportArgumentType]
-        faults.append(Fault(unequal, Status.invalid_option, "divergence needs one penalty for both a and b."))
+    """The problem is checked here, unless it comes with its verdict."""
+    if invalid is None:
+        problem, invalid = _checked(problem, settings)
     reference = problem.reference
     assert isinstance(reference, Markov)
     a, b = problem.snapshots
     across, *selves = (
-        Task.of(reference, dataclasses.replace(problem.whole(), snapshots=pair), faults)
+        Task.of(reference, dataclasses.replace(problem.whole(), snapshots=pair), invalid.failed)
         for pair in [(a, b), (a, a), (b, b)]
     )
     inputs = [task.for_loop(settings) for task in selves]
@@ -134,7 +176,7 @@ def _divergence(
         solution = choose(settled, symmetric, solution)
     outcomes = [across.outcome(settings, solution, settled, throw)]
     value = outcomes[0].solved.cost
-    verdict = outcomes[0].verdict
+    verdict = invalid.followed_by(outcomes[0].verdict)
     for task, term in zip(selves, terms, strict=True):
         outcomes.append(task.outcome(settings, term.solution, term.symmetric, throw))
         value -= outcomes[-1].solved.cost / 2
@@ -143,7 +185,7 @@ def _divergence(
         value += outcomes[0].solved.intervals[0].law.epsilon * (a.mass.sum() - b.mass.sum()) ** 2 / 2
     if not throw:
         value = nan_derivative_if(verdict.failed, value) + jnp.where(verdict.failed, jnp.nan, 0)
-    steps = jnp.stack([outcome.solution.steps for outcome in outcomes])
+    steps = jnp.stack([outcome.steps for outcome in outcomes])
     state = State(verdict.status, steps, outcomes[0].start, tuple(terms))
     return value, state if return_state else None, verdict
 

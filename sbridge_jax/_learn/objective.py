@@ -13,10 +13,11 @@ from jax import lax
 from jax.core import Tracer
 from jaxtyping import Array, Float
 
-from .._bridge.base import Bridge, Start
+from .._bridge.base import Bridge
 from .._inputs.failures import Verdict
 from .._inputs.limits import TooLarge
 from .._jax import hardware
+from .._jax.series import Series
 from .._numerics.arrays import Scalar, dot
 from .._solve.join import solve_problem
 from .._solve.problem import Problem
@@ -41,12 +42,12 @@ class Objective(NamedTuple):
         )
 
     def solve(
-        self, coordinates: Coordinates, starts: list[Start] | None, throw: bool = False
+        self, coordinates: Coordinates, starts: Series | None, throw: bool = False
     ) -> tuple[Bridge, Verdict]:
         problem = self.problem._replace(reference=self.chart.at(coordinates))
         return solve_problem(problem, self.settings, starts, throw)
 
-    def loss(self, coordinates: Coordinates, starts: list[Start]) -> tuple[Scalar, Bridge]:
+    def loss(self, coordinates: Coordinates, starts: Series) -> tuple[Scalar, Bridge]:
         bridge, _ = self.solve(coordinates, starts)
         return dot(self.weights, jnp.stack([each.loss(bridge) for each in self.evidence])), bridge
 
@@ -105,7 +106,7 @@ def pose(problem: Problem, evidence: Any, where: Callable[[Any], Any], tol: Any)
 @hardware.placed
 @eqx.filter_jit
 def _evaluate(
-    coordinates: Coordinates, objective: Objective, starts: list[Start], slope: bool
+    coordinates: Coordinates, objective: Objective, starts: Series, slope: bool
 ) -> tuple[tuple[Scalar, Bridge], Coordinates]:
     if not slope:
         return objective.loss(coordinates, starts), jnp.zeros_like(coordinates)
@@ -115,7 +116,7 @@ def _evaluate(
 @hardware.placed
 @eqx.filter_jit
 def _hessian(
-    coordinates: Coordinates, objective: Objective, starts: list[Start]
+    coordinates: Coordinates, objective: Objective, starts: Series
 ) -> Float[Array, "parameters parameters"]:
     _, column = jax.linearize(jax.grad(lambda at: objective.loss(at, starts)[0]), coordinates)
     return lax.map(column, jnp.eye(len(coordinates), dtype=coordinates.dtype))

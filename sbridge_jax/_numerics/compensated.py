@@ -8,6 +8,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
+from .._jax.eager import constant, namespace
 from .arrays import dot
 
 # In place of a remainder: the number came as a float32, which may be the rounding of one with more digits.
@@ -20,10 +21,11 @@ class Compensated(NamedTuple):
     rounded: Float[Array, "..."]
     remainder: Float[Array, "..."]
 
-    def minus(self, other: "Compensated") -> Float[Array, "..."]:
-        rounded, remainder = jnp.broadcast_arrays(other.rounded, other.remainder)
+    def minus(self, other: "Compensated") -> Any:
+        xp = namespace(*self, *other)
+        rounded, remainder = xp.broadcast_arrays(other.rounded, other.remainder)
         lift = (1,) * (self.rounded.ndim - rounded.ndim) + rounded.shape
-        lost = lax.stop_gradient(self.remainder - remainder.reshape(lift))
+        lost = constant(self.remainder - remainder.reshape(lift))
         return (self.rounded - rounded.reshape(lift)) + lost
 
     def astype(self, dtype: Any) -> "Compensated":
@@ -34,10 +36,10 @@ class Compensated(NamedTuple):
             else self
         )
 
-    def uncertainty(self) -> Float[Array, "..."]:
+    def uncertainty(self) -> Any:
         """At least the spacing of float32 at each number whose remainder is unknown, and otherwise zero."""
-        size = jnp.abs(lax.stop_gradient(self.rounded))
-        return jnp.where(self.remainder == UNKNOWN, float(jnp.finfo(jnp.float32).eps) * size, 0)
+        size = abs(constant(self.rounded))
+        return namespace(*self).where(self.remainder == UNKNOWN, float(jnp.finfo(jnp.float32).eps) * size, 0)
 
     def at(self, index: Any) -> "Compensated":
         return Compensated(self.rounded[index], self.remainder[index])

@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.custom_batching import custom_vmap
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
 from .._jax import control, hardware
-from .arrays import Flag, Scalar, Vector
+from .._jax.eager import namespace
+from .arrays import Scalar, Vector
 
 _RUN = 32  # XLA's CPU compiler fuses a reduction of up to this many terms with its neighbours
 _LONG = 4096  # and hands one of more than this many to a library. Between the two it makes three kernels
@@ -76,8 +77,10 @@ def _batch_of_sums(size: int, batched: list[Any], vectors: tuple[Array, ...]) ->
     return _stacked_sums(members), (True,) * len(vectors)
 
 
-def any_of(*flags: Bool[Array, "..."]) -> tuple[Flag, ...]:
+def any_of(*flags: Any) -> tuple[Any, ...]:
     """Whether each array has a flag set, by one kernel."""
+    if namespace(*flags) is np:
+        return tuple(flag.any() for flag in flags)
     if len(flags) == 1:
         return (largest(flags[0].ravel().astype(jnp.float32)) > 0,)
     size = max(flag.size for flag in flags)

@@ -1,6 +1,5 @@
 """Drawing indices from log weights."""
 
-import math
 from typing import NamedTuple
 
 import jax
@@ -11,6 +10,8 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from .logs import LOG_ZERO
 from .tiles import map_tiles
 
+_ROW = 288  # cells. The largest snapshot that counts as small is drawn from in one stage
+
 
 class Draw(NamedTuple):
     """Random indices. Only their probabilities have a derivative."""
@@ -19,7 +20,7 @@ class Draw(NamedTuple):
     log_probability: Float[Array, "..."]
 
 
-def inverse_cdf(log_weights: Float[Array, "num m"], uniform: Float[Array, " num"]) -> Draw:
+def inverse_cdf(log_weights: Float[Array, "#num m"], uniform: Float[Array, " num"]) -> Draw:
     """Draw one index from each row of unnormalised log weights."""
     weights = jnp.exp(log_weights - lax.stop_gradient(log_weights).max(axis=1, keepdims=True))
     cumulative = jnp.cumsum(lax.stop_gradient(weights), axis=1)
@@ -31,14 +32,19 @@ def inverse_cdf(log_weights: Float[Array, "num m"], uniform: Float[Array, " num"
 
 
 def draw_many(key: PRNGKeyArray, log_weight: Float[Array, " n"], num: int) -> Draw:
-    """Draw in two stages: a single float32 number cannot pick among millions of cells evenly."""
-    side = math.isqrt(len(log_weight) - 1) + 1
-    table = jnp.pad(log_weight, (0, side**2 - len(log_weight)), constant_values=LOG_ZERO).reshape(side, side)
+    """Draw in two stages: a single float32 number cannot pick among millions of cells evenly.
+
+    Padding the weights, or asking for more, changes no draw.
+    """
+    uniform = jax.random.uniform(key, (num, 2), log_weight.dtype)
+    if len(log_weight) <= _ROW:
+        return map_tiles(lambda tile: inverse_cdf(log_weight[None], tile[:, 1]), uniform, _ROW)
+    table = jnp.pad(log_weight, (0, -len(log_weight) % _ROW), constant_values=LOG_ZERO).reshape(-1, _ROW)
     totals = jax.nn.logsumexp(table, axis=1)
 
     def draw(uniform: Array) -> Draw:
-        row = inverse_cdf(jnp.broadcast_to(totals, (len(uniform), side)), uniform[:, 0])
+        row = inverse_cdf(totals[None], uniform[:, 0])
         column = inverse_cdf(table[row.chosen], uniform[:, 1])
-        return Draw(row.chosen * side + column.chosen, row.log_probability + column.log_probability)
+        return Draw(row.chosen * _ROW + column.chosen, row.log_probability + column.log_probability)
 
-    return map_tiles(draw, jax.random.uniform(key, (num, 2), log_weight.dtype), side)
+    return map_tiles(draw, uniform, max(table.shape))

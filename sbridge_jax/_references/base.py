@@ -9,13 +9,16 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from .._inputs.conversion import repair
+from .._inputs.conversion import is_finite, repair
 from .._inputs.failures import Fault, Status
 from .._inputs.snapshots import Snapshot
+from .._jax.eager import seen
 from .._numerics.arrays import Scalar, Vector, dot
 from .._numerics.compensated import Compensated
 from .._solver.systems.base import Potentials, System
 from .laws import Interval
+
+Shape = tuple[int, int]
 
 _FAR = 30  # standard deviations
 MOST_LOST = 0.05  # of the noise's spread. Rounding the points by this changes a plan by under 1%
@@ -53,7 +56,8 @@ class Unbalanced(NamedTuple):
     log_totals: tuple[Scalar, ...]  # also where that underflows
     deaths: tuple[Array, ...] = ()
     births: tuple[Array, ...] = ()
-    divergences: tuple[Scalar, ...] = ()  # from the reference, of the whole population
+    divergences: tuple[Scalar, ...] = ()  # from the reference, for each member at the start
+    sizes: tuple[Scalar, ...] = ()  # how many those are
 
 
 class Solved(NamedTuple):
@@ -80,8 +84,15 @@ class Reference(eqx.Module):
     """The process that the population would follow if nothing steered it."""
 
     @abc.abstractmethod
-    def segments(self, whole: Segment) -> list[Segment]:
-        """The parts that are problems of their own."""
+    def is_pairwise(self, soft: bool) -> bool:
+        """Whether each two successive snapshots are a problem of their own, given whether any is `soft`."""
+
+    def padded(self, shape: Shape, padded: Shape) -> "Reference | None":
+        """The reference between two snapshots whose sizes grow from `shape` to `padded`, if they may.
+
+        The transitions that it poses must then be `resizable`.
+        """
+        return None
 
     @abc.abstractmethod
     def pose(self, segment: Segment) -> Posed: ...
@@ -147,6 +158,7 @@ def rounded_away(parts: Sequence[tuple[Snapshot, tuple]], noise: Scalar) -> Faul
 
 
 def checked_positive(value: Scalar, name: str) -> tuple[Scalar, Fault]:
-    valid = jnp.isfinite(value) & (value > 0)
+    given = seen(value)
+    valid = is_finite(given) & (given > 0)
     fault = Fault(~valid, Status.invalid_reference, f"{name} must be positive and finite.")
-    return repair(value, valid, jnp.ones_like(value)), fault
+    return repair(value, valid, 1), fault

@@ -1,5 +1,6 @@
 """A kernel from any cost."""
 
+import math
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -16,12 +17,14 @@ from .._inputs.failures import Fault, Status
 from .._inputs.limits import MAX_BYTES, TooLarge, check_memory
 from .._inputs.snapshots import Snapshot
 from .._jax.batching import pooled
+from .._jax.eager import replaced
 from .._kernels.dense import Dense, raised
 from .._numerics.arrays import Scalar, Vector, dot
 from .._numerics.compensated import compensated
 from .._numerics.logs import reach
+from .._numerics.padding import both_resized, matrix_resized
 from .._numerics.reductions import sums
-from .base import Segment, checked_positive
+from .base import Segment, Shape, checked_positive
 from .centring import cost_points
 from .costs import pairwise_costs
 from .laws import Ends, Transition
@@ -83,7 +86,19 @@ class Gibbs(Markov):
 
     def checked(self) -> tuple["Gibbs", list[Fault]]:
         epsilon, fault = checked_positive(self.epsilon, "epsilon")
-        return eqx.tree_at(lambda reference: reference.epsilon, self, epsilon), [fault]
+        return replaced(self, epsilon=epsilon), [fault]
+
+    def padded(self, shape: Shape, padded: Shape) -> "Gibbs | None":
+        if callable(self.cost):
+            # The limits are on the true sizes, and so are their messages.
+            within = min(self.max_entries, self.max_bytes / (_COPIES * self.epsilon.dtype.itemsize))
+            return self if math.prod(padded) <= within else None
+        if self.cost.shape != shape:
+            return None
+        cost, remainder = jax.tree.map(
+            lambda matrix: matrix_resized(matrix, *padded), (self.cost, self._remainder)
+        )
+        return replaced(self, cost=cost, _remainder=remainder)
 
     def connect(self, pair: Segment, closed: bool) -> tuple["GibbsTransition", list[Fault]]:
         start, end = pair.snapshots
@@ -104,7 +119,7 @@ class Gibbs(Markov):
         starts, ends = ((mass > 0).astype(costs.dtype) for mass in masses)
         found = dot(starts, dot(undefined.astype(costs.dtype), ends)) > 0
         faults.append(Fault(found, Status.invalid_reference, "Gibbs' cost holds NaN or -inf."))
-        costs = repair(costs, ~undefined, jnp.zeros_like(costs))
+        costs = repair(costs, ~undefined, 0)
 
         fixed = lax.stop_gradient(costs)
         a, b = pooled(masses, fixed)
@@ -166,6 +181,11 @@ class GibbsTransition(Transition):
     offsets: tuple[Vector, Vector]
     epsilon: Scalar
     temperature: Scalar
+    resizable: ClassVar[bool] = True
+
+    def resized(self, rows: int, columns: int) -> "GibbsTransition":
+        frozen = replaced(self.frozen, log_kernel=matrix_resized(self.frozen.log_kernel, rows, columns))
+        return replaced(self, frozen=frozen, offsets=both_resized(self.offsets, rows, columns))
 
     @property
     def kernel(self) -> Dense:

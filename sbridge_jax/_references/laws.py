@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -11,11 +11,13 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from .._inputs.failures import Fault, Status
 from .._inputs.snapshots import Cloud, Grid, Snapshot
 from .._inputs.times import Moment
+from .._jax.eager import replaced
 from .._kernels.base import Kernel, Summary, power_of
 from .._kernels.frozen import Frozen
 from .._kernels.sweeper import PlanOperator
 from .._numerics.arrays import Scalar, Vector
 from .._numerics.logs import log_mass
+from .._numerics.padding import both_resized, resized
 from .._numerics.sampling import Draw
 from .._solver.systems.marginals import Marginal
 from .._solver.systems.pair import Pair
@@ -35,6 +37,10 @@ class Ends(NamedTuple):
     a: Vector
     b: Vector
 
+    def resized(self, rows: int, columns: int) -> "Ends":
+        masses = resized(self.a, rows, mass=True), resized(self.b, columns, mass=True)
+        return Ends(*both_resized(self, rows, columns), *masses)
+
 
 class Interval(NamedTuple):
     """The solved bridge between two successive snapshots."""
@@ -42,6 +48,21 @@ class Interval(NamedTuple):
     law: Any  # a `Transition`, a `PathLaw` or both. Each has a `kernel`
     ends: Ends
     steady: Any = None  # a `Steady`, if the law has a frozen kernel
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.ends.a.shape[-1], self.ends.b.shape[-1]
+
+    @property
+    def resizable(self) -> bool:
+        return isinstance(self.law, Transition) and self.law.resizable
+
+    def resized(self, rows: int, columns: int) -> "Interval":
+        """Cut or padded, also if it is a stack. It must be `resizable`, or have that shape."""
+        if self.shape == (rows, columns):
+            return self
+        steady = self.steady and self.steady.resized(rows, columns)
+        return Interval(self.law.resized(rows, columns), self.ends.resized(rows, columns), steady)
 
     def log_matrix(self) -> tuple[Float[Array, "n m"], Ends]:
         """The log kernel and its ends, in the form whose derivative in the temperature is most accurate."""
@@ -68,6 +89,10 @@ class Steady(eqx.Module):
     @staticmethod
     def of(pair: Pair, f: Vector, g: Vector) -> Any:
         return None if pair.frozen is None else Steady(f, g, pair.frozen.anchors, pair.frozen.shared)
+
+    def resized(self, rows: int, columns: int) -> "Steady":
+        f, g = both_resized((self.f, self.g), rows, columns)
+        return replaced(self, f=f, g=g, anchors=both_resized(self.anchors, rows, columns))
 
     def parts(self, law: Any) -> tuple[Frozen, Vector, Vector]:
         return Frozen(law.frozen, law.power, self.anchors, self.shared), self.f, self.g
@@ -147,6 +172,11 @@ class Transition(eqx.Module):
     offsets: eqx.AbstractVar[tuple[Vector, Vector]]
     epsilon: eqx.AbstractVar[Scalar]
     temperature: eqx.AbstractVar[Scalar]  # what the log kernel is inversely proportional to
+    resizable: ClassVar[bool] = False
+
+    def resized(self, rows: int, columns: int) -> "Transition":
+        """If it is `resizable`, the same between snapshots that have been cut or padded."""
+        raise NotImplementedError
 
     @property
     def power(self) -> Scalar:

@@ -27,8 +27,8 @@ class Markov(Reference):
     def connect(self, pair: Segment, closed: bool) -> tuple[Transition, list[Fault]]:
         """If all mass is matched the pair is `closed`, and any amount may move into the offsets."""
 
-    def segments(self, whole: Segment) -> list[Segment]:
-        return [whole] if whole.penalties else whole.pairs()
+    def is_pairwise(self, soft: bool) -> bool:
+        return not soft
 
     def pose(self, segment: Segment) -> Posed:
         if segment.penalties:

@@ -1,7 +1,8 @@
 """From a problem to its bridge. The reference poses each segment, and the rest is the same for all."""
 
-import dataclasses
-from typing import Any, NamedTuple
+import functools
+import operator
+from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -11,142 +12,161 @@ from jaxtyping import Array, Float
 from .._bridge.base import Bridge, Start
 from .._bridge.inertial import InertialBridge
 from .._bridge.markov import MarkovBridge
-from .._inputs.failures import Fault, Verdict
+from .._inputs.failures import Verdict
 from .._inputs.snapshots import Snapshot
+from .._inputs.times import durations
 from .._jax import hardware
-from .._jax.alike import map_alike
-from .._numerics.arrays import Flag
-from .._references.base import Posed, Reference, Segment, Solved, Unbalanced
-from .._solver.driver import solve_system
-from .._solver.implicit.rule import FixedPoint, implicit_potentials, nan_derivative_if, optimal_value
-from .._solver.loop import Solution
-from .._solver.options import MOST_STEPS, option_faults, status_faults
+from .._jax.eager import as_arguments, as_results, is_eager, replaced
+from .._jax.series import Members, Series
+from .._numerics.padding import resized
+from .._references.base import Segment, Unbalanced
+from .._solver.implicit.rule import nan_derivative_if
+from .._solver.options import option_faults
 from .._solver.stopping import Settings
-from .._solver.systems.base import System
-from .problem import Problem
-
-
-class Outcome(NamedTuple):
-    """Of one segment."""
-
-    solved: Solved
-    solution: Solution
-    start: Start  # for a later solve
-    verdict: Verdict
-
-
-class Task(NamedTuple):
-    """One segment, on its way to the loop and back."""
-
-    posed: Posed
-    invalid: Verdict
-    snapshots: int
-
-    @staticmethod
-    def of(reference: Reference, segment: Segment, faults: list[Fault]) -> "Task":
-        posed = reference.pose(segment)
-        return Task(posed, Verdict.of([*faults, *posed.faults]), len(segment.snapshots))
-
-    def for_loop(self, settings: Settings) -> tuple[System, Settings]:
-        # A member with invalid input must not keep its batch waiting.
-        max_steps = jnp.where(self.invalid.failed, 1, jnp.minimum(settings.max_steps, MOST_STEPS))
-        return lax.stop_gradient((self.posed.system, dataclasses.replace(settings, max_steps=max_steps)))
-
-    def solve(self, settings: Settings, start: Start | None) -> Solution:
-        warm = None
-        if start is not None:
-            # Potentials change least with epsilon in units of cost.
-            ratio = start.temperature / self.posed.temperature
-            dtype = self.posed.temperature.dtype
-            warm = lax.stop_gradient(tuple((part * ratio).astype(dtype) for part in start.potentials))
-        return solve_system(*self.for_loop(settings), warm)
-
-    def outcome(self, settings: Settings, solution: Solution, settled: Flag, throw: bool) -> Outcome:
-        """The loop's answer, given its derivatives and read. `settled` is `FixedPoint`'s."""
-        system, temperature, _, read = self.posed
-        system = system.anchored_at(solution.anchors)
-        solution = solution._replace(error=jnp.where(self.invalid.failed, jnp.inf, solution.error))
-        verdict = self.invalid.then(status_faults(solution.status))
-        fixed_point = FixedPoint(
-            potentials=solution.potentials,
-            steps=solution.steps,
-            tol=lax.stop_gradient(settings.tol),
-            failed=verdict.failed,
-            settled=settled,
-            thorough=settings.thorough,
-            throw=throw,
-        )
-        potentials = implicit_potentials(system, fixed_point)
-        solved = read(system, potentials, optimal_value(system, fixed_point))
-        for law, ends, _ in lax.stop_gradient(solved.intervals):
-            verdict = verdict.then(law.doubts(ends))
-        return Outcome(
-            solved,
-            solution,
-            lax.stop_gradient(Start(solution.whole()[: self.snapshots], temperature)),
-            verdict,
-        )
+from .grouping import Grouping
+from .problem import Problem, checked_snapshots
+from .task import Outcome, Task
 
 
 @hardware.placed
-@eqx.filter_jit
 def solve_problem(
-    problem: Problem, settings: Settings, starts: list[Start] | None, throw: bool
+    problem: Problem, settings: Settings, starts: Series | None, throw: bool
 ) -> tuple[Bridge, Verdict]:
     """The bridge, and the verdict that the caller must enforce."""
+    if not is_eager((problem, settings, starts)):
+        return _solve_traced(problem, settings, starts, throw)
     problem, faults = problem.checked()
-    faults += option_faults(settings)
-    segments = problem.reference.segments(problem.whole())
-    if starts is not None and len(starts) != len(segments):
-        raise ValueError("init must come from the same kind of problem: inertial or soft, or neither.")
-
-    def solve_segment(item: tuple[Segment, Start | None]) -> Outcome:
-        segment, start = item
-        task = Task.of(problem.reference, segment, faults)
-        return task.outcome(settings, task.solve(settings, start), jnp.array(False), throw)
-
-    outcomes = map_alike(solve_segment, list(zip(segments, starts or [None] * len(segments), strict=True)))
-    verdict = Verdict.first_of([outcome.verdict for outcome in outcomes])
-    return _bridge(problem, outcomes, verdict, throw), verdict
+    invalid = Verdict.of(faults + option_faults(settings))
+    if throw:
+        invalid.enforce(None)
+    least = Grouping.of(problem)
+    grouping = least.in_classes(problem)
+    segments = grouping.snapshots(problem).zip(grouping.starts(starts))
+    rest = problem._replace(snapshots=(), names=(), reference=grouping.reference)
+    arguments = as_arguments((rest, segments), like=(problem, starts))
+    bridge, verdict, _ = _solve_segments(*arguments, replaced(settings, eager=True), invalid, throw)
+    return as_results(_unpadded(bridge, problem, least), like=bridge.cost), verdict
 
 
-def _bridge(problem: Problem, outcomes: list[Outcome], verdict: Verdict, throw: bool) -> Bridge:
-    parts = [outcome.solved for outcome in outcomes]
-    solutions = [outcome.solution for outcome in outcomes]
-    intervals = tuple(interval for part in parts for interval in part.intervals)
-    cost = jnp.stack([part.cost for part in parts]).sum()
-    snapshots = problem.snapshots
-    unbalanced = None
-    if parts[0].unbalanced is not None:
-        unbalanced = Unbalanced(
-            *(sum(field, ()) for field in zip(*(part.unbalanced or () for part in parts), strict=True))
-        )
-        per_member = tuple(each / snapshots[0].mass.sum() for each in unbalanced.divergences)
-        unbalanced = unbalanced._replace(divergences=per_member)
-        shares = [intervals[0].ends.a, *(interval.ends.b for interval in intervals)]
-        snapshots = tuple(map(Snapshot.with_mass, snapshots, shares))
+@eqx.filter_jit
+def _solve_traced(
+    problem: Problem, settings: Settings, starts: Series | None, throw: bool
+) -> tuple[Bridge, Verdict]:
+    problem, faults = problem.with_checked_parameters()
+    invalid = Verdict.of(faults + option_faults(settings))
+    grouping = Grouping.of(problem)
+    segments = grouping.snapshots(problem).zip(grouping.starts(starts))
+    bridge, verdict, checked = _solved(problem._replace(snapshots=()), segments, settings, invalid, throw)
+    first, *others = checked
+    snapshots = [*first, *(pair[1] for pair in others)]
+    snapshots = tuple(
+        new.resized(old.mass.size) for new, old in zip(snapshots, problem.snapshots, strict=True)
+    )
+    return _unpadded(bridge, problem._replace(snapshots=snapshots), grouping), verdict
+
+
+def _solved(
+    problem: Problem, segments: Series, settings: Settings, invalid: Verdict, throw: bool
+) -> tuple[Bridge, Verdict, Series]:
+    """A padded bridge with no snapshots, from each segment's snapshots and start.
+
+    If the problem has `names`, the snapshots are still to be checked, and they come back repaired.
+    """
+    length = len(segments.stacks[0][0])
+    steps = durations(problem.times).reshape(-1, length - 1)
+
+    def solve_group(stack: tuple, group: Members) -> Any:
+        def solve_segment(item: tuple) -> tuple[Outcome, Verdict, tuple]:
+            (snapshots, start), own_steps = item
+            faults = []
+            if problem.names:
+                snapshots, faults = checked_snapshots(snapshots, [f"{{{k}}}" for k in range(length)])
+            found = Verdict.of(faults)
+            segment = Segment(
+                snapshots, own_steps, problem.penalties, problem.sizes_from(group[0]), problem.shared
+            )
+            task = Task.of(problem.reference, segment, invalid.failed | found.failed)
+            outcome = task.outcome(settings, task.solve(settings, start), jnp.array(False), throw)
+            return outcome, found, snapshots if problem.names else ()
+
+        return solve_segment(stack) if len(group) == 1 else lax.map(solve_segment, stack)
+
+    results = segments.zip(segments.split(steps)).map_stacks(solve_group, segments.groups)
+    outcomes, found, snapshots = (results.map_stacks(operator.itemgetter(k)) for k in range(3))
+    if problem.names:
+        names = [problem.names[k : k + length] for k in range(len(segments))]
+        verdicts = [
+            _first_named(stack, [names[k] for k in group])
+            for stack, group in zip(found.stacks, found.groups, strict=True)
+        ]
+        invalid = functools.reduce(Verdict.followed_by, [*verdicts, invalid])
+    verdict = invalid.followed_by(outcomes.map_stacks(lambda outcome: outcome.verdict).whole().first())
+    return _bridge(problem, outcomes, verdict, throw), verdict, snapshots
+
+
+_solve_segments = eqx.filter_jit(_solved)
+
+
+def _first_named(verdicts: Verdict, names: list[tuple[str, ...]]) -> Verdict:
+    return replaced(verdicts, index=verdicts.index.reshape(-1)).first_named(names)
+
+
+def _bridge(problem: Problem, outcomes: Series, verdict: Verdict, throw: bool) -> Bridge:
+    costs, errors, steps, history = outcomes.map_stacks(
+        lambda each: (each.solved.cost, each.error, each.steps, each.history)
+    ).whole()
+    first = outcomes.stacks[0].solved
+    if len(outcomes) == 1:
+        intervals, unbalanced = Series.of(first.intervals), first.unbalanced
+    else:
+        intervals = outcomes.map_stacks(lambda each: each.solved.intervals[0])
+        unbalanced = None
+        if first.unbalanced is not None:
+            parts = outcomes.map_stacks(lambda each: each.solved.unbalanced)
+            unbalanced = Unbalanced(*(sum(field, ()) for field in zip(*parts, strict=True)))
     fields: dict[str, Any] = {
         "status": verdict.status,
-        "error": jnp.stack([solution.error for solution in solutions]).max(),
-        "steps": jnp.stack([solution.steps for solution in solutions]).max(),
-        "cost": cost if throw else nan_derivative_if(verdict.failed, cost),
-        "history": _joined_history(solutions),
-        "snapshots": snapshots,
+        "error": errors.max(),
+        "steps": steps.max(),
+        "cost": costs.sum() if throw else nan_derivative_if(verdict.failed, costs.sum()),
+        "history": _joined_history(history),
+        "snapshots": (),
         "intervals": intervals,
         "unbalanced": unbalanced,
-        "starts": [outcome.start for outcome in outcomes],
+        "starts": outcomes.map_stacks(lambda each: each.start),
         "clock": problem.times,
         "throw": throw,
     }
-    if parts[0].hidden is None:
-        return MarkovBridge(**fields)
-    return InertialBridge(**fields, hidden=parts[0].hidden)
+    return MarkovBridge(**fields) if first.hidden is None else InertialBridge(**fields, hidden=first.hidden)
 
 
-def _joined_history(solutions: list[Solution]) -> Float[Array, "steps snapshots"]:
+def _joined_history(records: Float[Array, "segments steps _"]) -> Float[Array, "steps _"]:
     """A snapshot between two pairs has the larger of its two errors."""
-    records = [
-        jnp.pad(solution.history, ((0, 0), (index, len(solutions) - 1 - index)), constant_values=jnp.nan)
-        for index, solution in enumerate(solutions)
-    ]
-    return jnp.nanmax(jnp.stack(records), axis=0)
+    if len(records) == 1:
+        return records[0]
+    leaving, arriving = records.T
+    return jnp.column_stack([leaving[:, 0], jnp.fmax(leaving[:, 1:], arriving[:, :-1]), arriving[:, -1]])
+
+
+def _unpadded(bridge: Bridge, problem: Problem, grouping: Grouping) -> Bridge:
+    """With its snapshots, and with no more padding than the `grouping` has."""
+    intervals = bridge.intervals
+    if intervals.groups == grouping.members:
+        intervals = intervals.map_stacks(lambda stack, sizes: stack.resized(*sizes), grouping.sizes)
+    elif len(set(sizes := grouping.sizes[0])) == 1:
+        intervals = intervals.map_stacks(lambda stack: stack.resized(*sizes[:2]))
+    starts = bridge.starts.map_stacks(Start.resized, grouping.sizes)
+    snapshots, unbalanced = problem.snapshots, bridge.unbalanced
+    if unbalanced is not None:
+        unbalanced = unbalanced._replace(
+            deaths=tuple(map(_on_sites_of, unbalanced.deaths, snapshots)),
+            births=tuple(map(_on_sites_of, unbalanced.births, snapshots[1:])),
+        )
+        ends = intervals.map_stacks(lambda stack: stack.ends)
+        shares = map(_on_sites_of, [ends[0].a, *(each.b for each in ends)], snapshots)
+        snapshots = tuple(replaced(each, mass=mass) for each, mass in zip(snapshots, shares, strict=True))
+    return replaced(bridge, snapshots=snapshots, intervals=intervals, unbalanced=unbalanced, starts=starts)
+
+
+def _on_sites_of(values: Any, snapshot: Snapshot) -> Any:
+    return resized(values, snapshot.mass.size) if snapshot.paddable else values.reshape(snapshot.mass.shape)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from .._inputs.conversion import repair
@@ -14,8 +15,9 @@ from .._inputs.failures import Fault, Status
 from .._inputs.snapshots import Snapshot, Soft, as_snapshot
 from .._inputs.times import as_times, checked_times, durations
 from .._jax.batching import varies_alone
+from .._jax.eager import held, is_eager, replaced, seen
 from .._jax.hardware import replicated
-from .._numerics.arrays import Scalar, Vector
+from .._numerics.arrays import Scalar
 from .._numerics.compensated import Compensated
 from .._references.base import Reference, Segment
 
@@ -36,34 +38,54 @@ class Problem(NamedTuple):
     def sized(self, spare: Any = None) -> "Problem":
         if not self.reference.has_sizes:
             return self
-        snapshots, reference, steps = _valid_parts(self)
-        return self._replace(sizes=reference.choose_sizes(snapshots, steps, spare))
+        problem = self.checked()[0] if is_eager(self) else _repaired(self)
+        steps = jnp.asarray(durations(jax.tree.map(held, problem.times)))
+        return self._replace(sizes=problem.reference.choose_sizes(problem.snapshots, steps, spare))
+
+    @property
+    def segment_length(self) -> int:
+        """In snapshots."""
+        return 2 if self.reference.is_pairwise(soft=bool(self.penalties)) else len(self.snapshots)
+
+    def sizes_from(self, first: int) -> Any:
+        """Those of the segment that starts at this snapshot."""
+        pairwise = self.reference.is_pairwise(soft=bool(self.penalties))
+        return self.sizes and (self.sizes[first : first + 1] if pairwise else self.sizes)
 
     def whole(self) -> Segment:
         return Segment(self.snapshots, durations(self.times), self.penalties, self.sizes, self.shared)
 
     def checked(self) -> tuple["Problem", list[Fault]]:
         """The problem with placeholders for whatever is invalid, and its faults."""
-        snapshots, found = zip(
-            *(each.checked(name) for each, name in zip(self.snapshots, self.names, strict=True)), strict=True
-        )
-        reference, reference_faults = self.reference.checked()
-        times, time_faults = checked_times(self.times)
-        faults = [*(fault for faults in found for fault in faults), *reference_faults, *time_faults]
+        snapshots, faults = checked_snapshots(self.snapshots, self.names)
+        problem, more = self._replace(snapshots=snapshots).with_checked_parameters()
+        return problem, faults + more
+
+    def with_checked_parameters(self) -> tuple["Problem", list[Fault]]:
+        """As `checked`, for all but the snapshots."""
+        reference, faults = self.reference.checked()
+        with np.errstate(invalid="ignore", over="ignore"):
+            times, time_faults = checked_times(self.times)
+        positive = jax.tree.map(lambda each: seen(each) > 0, self.penalties)
         message = "Soft's penalty must be positive."
-        faults += [
-            Fault(~(each > 0), Status.invalid_option, message) for each in jax.tree.leaves(self.penalties)
+        faults += time_faults + [
+            Fault(~each, Status.invalid_option, message) for each in jax.tree.leaves(positive)
         ]
-        penalties = jax.tree.map(lambda each: repair(each, each > 0, jnp.ones_like(each)), self.penalties)
-        return self._replace(
-            snapshots=snapshots, reference=reference, times=times, penalties=penalties
-        ), faults
+        penalties = jax.tree.map(lambda each, valid: repair(each, valid, 1), self.penalties, positive)
+        return self._replace(reference=reference, times=times, penalties=penalties), faults
+
+
+def checked_snapshots(
+    snapshots: Sequence[Snapshot], names: Sequence[str]
+) -> tuple[tuple[Snapshot, ...], list[Fault]]:
+    with np.errstate(invalid="ignore", over="ignore"):
+        results = [each.checked(name) for each, name in zip(snapshots, names, strict=True)]
+    return tuple(each for each, _ in results), [fault for _, faults in results for fault in faults]
 
 
 @eqx.filter_jit
-def _valid_parts(problem: Problem) -> tuple[tuple[Snapshot, ...], Reference, Vector]:
-    problem, _ = problem.checked()
-    return problem.snapshots, problem.reference, durations(problem.times)
+def _repaired(problem: Problem) -> Problem:
+    return problem.checked()[0]
 
 
 def _check_labels(marginals: Any, names: Sequence[str]) -> None:
@@ -109,6 +131,6 @@ def as_problem(marginals: Any, reference: Any, times: Any, names: Sequence[str] 
     snapshots, reference, penalties = jax.tree.unflatten(structure, map(cast, map(replicated, leaves)))
     times = as_times(times, len(snapshots), dtype)
     masses = [snapshot.mass for snapshot in snapshots]
-    places = eqx.tree_at(lambda each: [snapshot.mass for snapshot in each], snapshots, [None] * len(masses))
+    places = [replaced(snapshot, mass=None) for snapshot in snapshots]
     shared = varies_alone(masses, eqx.filter((places, reference, times), eqx.is_array))
     return Problem(snapshots, reference, times, names, penalties=penalties, shared=shared)

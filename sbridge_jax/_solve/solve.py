@@ -6,7 +6,8 @@ import equinox as eqx
 import jax
 from jax.core import Tracer
 
-from .._bridge.base import Bridge, Start
+from .._bridge.base import Bridge
+from .._jax.series import Series
 from .._solver.methods import Method
 from .._solver.options import MAX_STEPS, make_settings
 from .join import solve_problem
@@ -79,7 +80,7 @@ def resolution(marginals: Any, reference: Any, times: Any = None) -> Any:
     return as_problem(marginals, reference, times).sized().sizes
 
 
-def _starts_from(init: Bridge | None, problem: Problem) -> list[Start] | None:
+def _starts_from(init: Bridge | None, problem: Problem) -> Series | None:
     if init is None:
         return None
     shapes, expected = ([each.mass.shape for each in group.snapshots] for group in (init, problem))

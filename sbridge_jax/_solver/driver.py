@@ -27,6 +27,9 @@ _EASY_SPREAD = 30.0  # a log kernel of this typical size is solved quickly from 
 _MOST_STAGES = 40  # 4⁴⁰ is within float32's range
 _COARSE_TOL = 1e-3  # merging the sites leaves a larger error anyway
 _COARSE_STEPS = 200  # they cost about as much as three of the whole problem's
+_REPAYS_COMPILING = (
+    2**24
+)  # terms. A coarse level compiles in 2 s, and from here saves a tenth of that a solve
 _SYMMETRIC_STEPS = 60  # each leaves at most 0.4 of the error, so these reach any tolerance from any start
 _RETRY_TERMS = 2**24  # the most numbers held at once by members that need a kernel of their own
 
@@ -67,7 +70,8 @@ def _solve_one(batched: Any, system: System, settings: Settings, start: Potentia
         return iterate(
             iteration, settings, start + zeros[len(start) :], Schedule(one, last=one, restart=restart)
         )
-    if settings.method.anneal and (coarse := iteration.coarsened()):
+    repays = not settings.eager or iteration.terms >= _REPAYS_COMPILING
+    if settings.method.anneal and repays and (coarse := iteration.coarsened()):
         start, handover = _coarse_start(coarse, settings, highest)
         return iterate(iteration, settings, start, Schedule(first=handover, last=one, restart=None))
     return iterate(iteration, settings, zeros, Schedule(first=highest, last=one, restart=None))

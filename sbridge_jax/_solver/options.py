@@ -7,6 +7,7 @@ import numpy as np
 
 from .._inputs.conversion import as_parameter
 from .._inputs.failures import Fault, Status
+from .._jax.eager import seen
 from .._numerics.arrays import Count
 from .lbfgs import LBFGS
 from .methods import Method
@@ -78,9 +79,10 @@ def make_settings(
 
 
 def option_faults(settings: Settings) -> list[Fault]:
+    tol, max_steps = seen((settings.tol, settings.max_steps))
     return [
-        Fault(~(settings.tol > 0), Status.invalid_option, "tol must be positive."),
-        Fault(settings.max_steps < 1, Status.invalid_option, "max_steps must be at least 1."),
+        Fault(~(tol > 0), Status.invalid_option, "tol must be positive."),
+        Fault(max_steps < 1, Status.invalid_option, "max_steps must be at least 1."),
     ]
 
 

@@ -59,6 +59,7 @@ class Settings(eqx.Module):
     progress: bool = eqx.field(static=True, default=False)
     thorough: bool = eqx.field(static=True, default=False)  # see `FixedPoint`
     may_resolve: bool = eqx.field(static=True, default=False)  # if not, the program is smaller
+    eager: bool = eqx.field(static=True, default=False)  # the program may well be run only once
 
     @property
     def resolving(self) -> Flag:

@@ -35,4 +35,5 @@ def time_colours(bridge: Bridge) -> ScalarMappable:
 
 def places(snapshot: Snapshot) -> tuple[np.ndarray, np.ndarray]:
     """The sites, and the share of each."""
-    return np.asarray(snapshot.sites().points(), float), np.asarray(snapshot.probabilities(), float)
+    mass = np.asarray(snapshot.mass, float).ravel()
+    return np.asarray(snapshot.sites().points(), float), mass / mass.sum()

@@ -30,10 +30,10 @@ def densities(bridge: Bridge, times: Any = None, *, grid: Grid | None = None, ax
     >>> len(ax.lines)
     5
     """
-    if not path_law(bridge.intervals[0].law).view(bridge.snapshots[0]).dimension:
+    if not path_law(bridge._law).view(bridge.snapshots[0]).dimension:
         ax = canvas(ax)
         times = times_or_even(bridge, times, 50)
-        ax.plot(times, [np.ravel(bridge.marginal(t)) for t in times])
+        ax.plot(times, np.asarray(bridge.marginal(times)).reshape(len(times), -1))
         ax.set(xlabel="time", ylabel="share of each state")
         return ax
     times = times_or_even(bridge, times, 5)
@@ -107,7 +107,7 @@ def _rasters(bridge: Bridge, times: np.ndarray, grid: Grid | None) -> tuple[list
         )
     grid = _covering(bridge) if grid is None else bridge._grid(grid)
     volumes = np.exp(grid.log_volumes()).reshape(grid.mass.shape)
-    values = np.stack([np.asarray(bridge.marginal(t, grid)) / volumes for t in times])
+    values = np.asarray(bridge.marginal(times, grid)) / volumes
     return [np.asarray(axis, float) for axis in grid.axes], values.clip(0)
 
 

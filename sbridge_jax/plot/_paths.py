@@ -35,9 +35,7 @@ def paths(
     'time'
     """
     smooth = isinstance(bridge, InertialBridge)
-    times, knots = _schedule(
-        bridge, 30 if smooth or (noise and isinstance(bridge.intervals[0].law, PathLaw)) else 1
-    )
+    times, knots = _schedule(bridge, 30 if smooth or (noise and isinstance(bridge._law, PathLaw)) else 1)
     sample = bridge.splines if smooth and not noise else bridge.sample
     curves = np.asarray(sample(_key(key), num, times), float).reshape(num, len(times), -1)
     ax = canvas(ax)

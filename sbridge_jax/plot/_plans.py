@@ -22,7 +22,7 @@ def plan(bridge: Bridge, i: int = 0, *, labels: Any = None, ax: Axes | None = No
     'position at t = 0'
     """
     matrix = np.asarray(bridge.plan(i))
-    start, end = _ends(bridge, i)
+    start, end = bridge._ends(i)
     ax = canvas(ax)
     before, after = (f"at t = {t:g}" for t in (snapshot_times(bridge)[:-1][i], snapshot_times(bridge)[1:][i]))
     if isinstance(start, Grid) and isinstance(end, Grid) and start.dimension == 1 and labels is None:
@@ -72,7 +72,7 @@ def flows(
     """
     matrix = np.array(bridge.plan(i))
     if points is None:
-        starts, ends = (_on_a_map(each) for each in _ends(bridge, i))
+        starts, ends = (_on_a_map(each) for each in bridge._ends(i))
     else:
         starts = ends = np.asarray(points, float)
         if starts.shape != (len(matrix), 2) or matrix.shape[0] != matrix.shape[1]:
@@ -111,7 +111,7 @@ def moves(bridge: Bridge, i: int = 0, *, spacing: Any = None, ax: Axes | None = 
     >>> round(float(arrows.U.mean()), 1)
     1.0
     """
-    start, end = _ends(bridge, i)
+    start, end = bridge._ends(i)
     starts, ends = _on_a_map(start), _on_a_map(end)
     centre = ends.mean(axis=0)
     weights = np.column_stack([np.ones(len(ends)), ends - centre]).reshape(*end.mass.shape, 3)
@@ -128,11 +128,6 @@ def moves(bridge: Bridge, i: int = 0, *, spacing: Any = None, ax: Axes | None = 
     ax.autoscale_view()
     ax.set_aspect("equal")
     return ax
-
-
-def _ends(bridge: Bridge, i: int) -> tuple[Snapshot, Snapshot]:
-    bridge._interval(i)
-    return bridge.snapshots[:-1][i], bridge.snapshots[1:][i]
 
 
 def _on_a_map(snapshot: Snapshot) -> np.ndarray:

@@ -11,6 +11,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from ..._inputs.sites import Sites
+from ..._jax.eager import replaced
 from ..._numerics.arrays import Scalar, Vector, dot
 from ..._numerics.reductions import largest, total
 from ..._numerics.sampling import Draw, inverse_cdf
@@ -46,6 +47,9 @@ class Gaussian(Kernel):
             return sites.map(lambda coordinates: coordinates / jnp.sqrt(scale))
 
         return eqx.tree_at(lambda kernel: (kernel.x, kernel.y), self, replace_fn=shrunk)
+
+    def resized(self, rows: int, columns: int) -> "Gaussian":
+        return replaced(self, x=self.x.resized(rows), y=self.y.resized(columns))
 
     def summary(self, a: Float[Array, " n"], b: Float[Array, " m"]) -> Summary:
         return _summary(self.x.points(), self.y.points(), a, b)

@@ -1,5 +1,7 @@
 """Which form of the Gaussian kernel suits which sites."""
 
+import math
+
 from ..._inputs.sites import Lattice, Sites
 from ..._jax import hardware
 from .base import Gaussian
@@ -13,6 +15,11 @@ def gaussian(x: Sites, y: Sites) -> Gaussian:
     kernel = whole_gaussian(x, y)
     too_large = isinstance(kernel, Pointwise) and x.size * y.size > hardware.sizes().dense
     return Streamed.between(x, y) if too_large else kernel
+
+
+def starts_to_stream(shape: tuple[int, int], padded: tuple[int, int]) -> bool:
+    """Whether padding would make a kernel between clouds too large to hold."""
+    return math.prod(shape) <= hardware.sizes().dense < math.prod(padded)
 
 
 def if_held(kernel: Gaussian) -> Gaussian | None:

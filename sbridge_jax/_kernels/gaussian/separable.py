@@ -15,8 +15,9 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from ..._inputs.sites import Lattice
 from ..._jax import control, hardware
-from ..._jax.alike import alike, scan_alike, stacked
+from ..._jax.alike import alike, scan_alike
 from ..._jax.batching import batch_max
+from ..._jax.series import stacked
 from ..._numerics.arrays import Count, Flag, Scalar, Vector
 from ..._numerics.logs import log_mass, unit_mass
 from ..._numerics.sampling import Draw, inverse_cdf

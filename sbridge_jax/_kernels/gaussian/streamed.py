@@ -4,16 +4,19 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from ..._inputs.sites import Scatter, Sites
 from ..._jax import control, hardware
-from ..._jax.alike import alike, map_alike, stacked
+from ..._jax.alike import alike, map_alike
 from ..._jax.batching import batch_max, pooled
+from ..._jax.eager import held, namespace, replaced
+from ..._jax.series import stacked
 from ..._numerics.arrays import Count, Scalar, Vector, dot
 from ..._numerics.logs import log_mass, unit_mass
 from ..._numerics.reductions import any_of
@@ -44,6 +47,10 @@ class Streamed(Gaussian):
         rows, columns = map_alike(tree_order, [x.points(), y.points()])
         return Streamed(x, y, (rows, columns))
 
+    def resized(self, rows: int, columns: int) -> "Streamed":
+        orders = _reordered(self.orders[0], rows), _reordered(self.orders[1], columns)
+        return replaced(self, x=self.x.resized(rows), y=self.y.resized(columns), orders=orders)
+
     def strips(self, form: Form | None = None) -> Strips:
         return Strips(self.x.points(), self.y.points(), self.orders, form or self.form)
 
@@ -64,6 +71,16 @@ class Streamed(Gaussian):
 
     def sweeper(self, shared: bool) -> Sweeper:
         return Scaling(self) if shared and math.prod(self.shape) <= _MOST_SHARED else Streaming(self)
+
+
+def _reordered(order: Any, size: int) -> Any:
+    """An order of the first `size` sites. New ones come last."""
+    order = held(order)
+    xp = namespace(order)
+    if size < order.shape[-1]:
+        return xp.take_along_axis(order, xp.argsort(order >= size, stable=True)[..., :size], -1)
+    new = np.arange(order.shape[-1], size, dtype=order.dtype)
+    return xp.concatenate([order, np.broadcast_to(new, (*order.shape[:-1], len(new)))], -1)
 
 
 def _whole_forms(kernel: Streamed) -> Variants:

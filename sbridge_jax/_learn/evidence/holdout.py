@@ -60,7 +60,7 @@ class Holdout(Evidence):
                 "Under BirthDeath a snapshot in between has its own newborn. Use NoDrift or Flows."
             )
         shares = self.snapshot.probabilities().astype(bridge.cost.dtype)
-        seen = bridge.intervals[0].law.view(self.snapshot)
+        seen = bridge._law.view(self.snapshot)
         if isinstance(seen, Cloud):
             return -dot(shares, jnp.where(shares > 0, bridge.log_density(self.t, self.snapshot), 0))
         cells = bridge.marginal(self.t, seen if seen.dimension else None).ravel()
@@ -97,7 +97,7 @@ class Holdout(Evidence):
 
     def _excess_loss(self, optimum: Optimum) -> float:
         """How much further counts are from the bridge than chance would leave them."""
-        if isinstance(optimum.bridge.intervals[0].law.view(self.snapshot), Cloud) or np.isnan(self.size):
+        if isinstance(optimum.bridge._law.view(self.snapshot), Cloud) or np.isnan(self.size):
             return 0.0
         shares = np.asarray(self.snapshot.probabilities(), float)
         divergence = optimum.evaluate(optimum.point.coordinates, None).loss - entr(shares).sum()

@@ -69,7 +69,7 @@ class NoDrift(Evidence):
         return count(problem.snapshots[0].mass) if np.isnan(self.size) else float(self.size)
 
     def appraise(self, optimum: Optimum) -> Appraisal:
-        law = optimum.bridge.intervals[0].law
+        law = optimum.bridge._law
         size = self.sample_size(optimum.problem)
         if not any(isinstance(law.view(snapshot), Cloud) for snapshot in optimum.problem.snapshots[1:]):
             return _of_counts(optimum, size)

@@ -89,7 +89,7 @@ class Halves(NamedTuple):
 def splits(optimum: Optimum, strength: float) -> Iterator[list]:
     """The evidence on two opposite reweightings of the snapshots, which at a `strength` of 1 are halves."""
     rng = np.random.default_rng(0)
-    law = optimum.bridge.intervals[0].law
+    law = optimum.bridge._law
     snapshots = [law.view(snapshot) for snapshot in optimum.problem.snapshots]
     masses = [np.asarray(snapshot.mass, float).ravel() for snapshot in snapshots]
     for _ in range(_SPLITS):

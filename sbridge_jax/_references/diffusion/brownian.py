@@ -22,13 +22,15 @@ from ..._inputs.sites import Sites
 from ..._inputs.snapshots import Cloud, Grid, Snapshot
 from ..._inputs.times import Moment
 from ..._jax.batching import pooled
+from ..._jax.eager import replaced
 from ..._kernels.gaussian.base import Gaussian
 from ..._kernels.gaussian.choice import gaussian, if_held
 from ..._kernels.walk import Layout
 from ..._numerics.arrays import Scalar, Vector
 from ..._numerics.compensated import Compensated
 from ..._numerics.logs import reach
-from ..base import Segment, checked_positive, moments, rounded_away, unknown_sizes
+from ..._numerics.padding import both_resized
+from ..base import Segment, Shape, checked_positive, moments, rounded_away, unknown_sizes
 from ..laws import Advanced, Ends, Transition, Trip
 from ..markov import Markov
 from . import killed
@@ -87,15 +89,18 @@ class Brownian(Markov):
 
     def checked(self) -> tuple["Brownian", list[Fault]]:
         epsilon, fault = checked_positive(self.epsilon, "epsilon")
-        checked = eqx.tree_at(lambda reference: reference.epsilon, self, epsilon)
+        checked = replaced(self, epsilon=epsilon)
         if self.potential is None:
             return checked, [fault]
         potential, other = killed.checked_potential(self.potential)
-        return eqx.tree_at(lambda reference: reference.potential, checked, potential), [fault, other]
+        return replaced(checked, potential=potential), [fault, other]
 
     @property
     def has_sizes(self) -> bool:
         return self.walls or self.potential is not None
+
+    def padded(self, shape: Shape, padded: Shape) -> "Brownian | None":
+        return None if self.has_sizes else self
 
     def _killing(self, snapshots: Sequence[Snapshot]) -> Float[Array, "..."]:
         nothing = jnp.zeros(snapshots[0].mass.shape, self.epsilon.dtype)
@@ -184,6 +189,15 @@ class BrownianTransition(Diffusion):
     origin: Compensated
     shift: PerAxis
     stretch: PerAxis
+    resizable: ClassVar[bool] = True
+
+    def resized(self, rows: int, columns: int) -> "BrownianTransition":
+        return replaced(
+            self,
+            kernel=self.kernel.resized(rows, columns),
+            frozen=self.frozen and self.frozen.resized(rows, columns),
+            offsets=both_resized(self.offsets, rows, columns),
+        )
 
     def doubts(self, ends: Ends) -> list[Fault]:
         return []

@@ -16,6 +16,7 @@ from ..._inputs.conversion import repair
 from ..._inputs.failures import Fault, Status
 from ..._inputs.limits import TooLarge, check_memory
 from ..._inputs.snapshots import Grid, Snapshot
+from ..._jax.eager import seen
 from ..._kernels.walk import Field, Layout, Walk
 from ..._numerics.arrays import Flag, Scalar, Vector
 from ..._numerics.logs import reach
@@ -36,9 +37,9 @@ _SHORTFALL = 0.8  # a given layout serves while it has this share of what would 
 
 
 def checked_potential(potential: Field) -> tuple[Field, Fault]:
-    valid = potential > -jnp.inf
+    valid = seen(potential) > -np.inf
     fault = Fault(~valid.all(), Status.invalid_reference, "potential holds NaN or -inf.")
-    return repair(potential, valid, jnp.zeros_like(potential)), fault
+    return repair(potential, valid, 0), fault
 
 
 def as_layouts(resolution: Any) -> tuple[Layout, ...]:

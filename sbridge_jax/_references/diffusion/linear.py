@@ -11,20 +11,22 @@ from jax import lax
 from jax.scipy.linalg import cho_solve, solve_triangular
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from ..._inputs.conversion import as_coordinates, as_float, as_parameter, repair
+from ..._inputs.conversion import as_coordinates, as_float, as_parameter, is_finite, repair
 from ..._inputs.failures import Fault, Status
 from ..._inputs.sites import Scatter, Sites
 from ..._inputs.snapshots import Cloud, Grid, Snapshot
 from ..._inputs.times import Moment
 from ..._jax import control
 from ..._jax.batching import pooled
+from ..._jax.eager import replaced, seen
 from ..._kernels.gaussian.base import Gaussian
 from ..._kernels.gaussian.choice import gaussian, if_held
 from ..._kernels.gaussian.entries import log_gaussian
 from ..._numerics.arrays import Scalar, Vector, dot
 from ..._numerics.compensated import Compensated, affine
 from ..._numerics.logs import reach
-from ..base import MOST_LOST, Segment, checked_positive, is_far, moments, rounded_away
+from ..._numerics.padding import both_resized
+from ..base import MOST_LOST, Segment, Shape, checked_positive, is_far, moments, rounded_away
 from ..laws import Advanced, Ends, Trip
 from ..markov import Markov
 from .base import Diffusion
@@ -80,12 +82,15 @@ class OrnsteinUhlenbeck(Markov):
 
     def checked(self) -> tuple["OrnsteinUhlenbeck", list[Fault]]:
         epsilon, fault = checked_positive(self.epsilon, "epsilon")
-        parts, faults = [epsilon], [fault]
+        parts, faults = {"epsilon": epsilon}, [fault]
         for name, value in ("matrix", self.matrix), ("offset", self.offset):
-            finite = jnp.isfinite(value).all()
-            parts.append(repair(value, finite, jnp.zeros_like(value)))
+            finite = is_finite(seen(value)).all()
+            parts[name] = repair(value, finite, 0)
             faults.append(Fault(~finite, Status.invalid_reference, f"{name} holds NaN or inf."))
-        return eqx.tree_at(lambda r: [r.epsilon, r.matrix, r.offset], self, parts), faults
+        return replaced(self, **parts), faults
+
+    def padded(self, shape: Shape, padded: Shape) -> "OrnsteinUhlenbeck":
+        return self
 
     def connect(self, pair: Segment, closed: bool) -> tuple["LinearTransition", list[Fault]]:
         start, end = pair.snapshots
@@ -112,7 +117,7 @@ class OrnsteinUhlenbeck(Markov):
         sound = (pivots > _LEAST_PIVOT * jnp.finfo(trial.dtype).eps).all() & (
             trial < duration * reach(trial.dtype) ** 4
         ).all()
-        matrix = repair(matrix, sound, jnp.zeros_like(matrix))
+        matrix = repair(matrix, sound, 0)
         flow = _Flow.over(matrix, duration)
 
         a, b = pooled(lax.stop_gradient((start.probabilities(), end.probabilities())), geometry)
@@ -285,6 +290,18 @@ class LinearTransition(Diffusion):
     x: Sites  # each about its own mean
     y: Sites
     own: tuple[Vector, Vector]  # the offsets, less what the course accounts for
+    resizable: ClassVar[bool] = True
+
+    def resized(self, rows: int, columns: int) -> "LinearTransition":
+        return replaced(
+            self,
+            kernel=self.kernel.resized(rows, columns),
+            frozen=self.frozen and self.frozen.resized(rows, columns),
+            offsets=both_resized(self.offsets, rows, columns),
+            x=self.x.resized(rows),
+            y=self.y.resized(columns),
+            own=both_resized(self.own, rows, columns),
+        )
 
     def _covariance(self) -> Matrix:
         return self.epsilon * _Flow.over(self.motion.matrix, self.motion.duration).covariance

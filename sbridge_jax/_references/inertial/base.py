@@ -19,6 +19,7 @@ from ..._inputs.sites import Sites
 from ..._inputs.snapshots import Cloud, Grid, Snapshot
 from ..._inputs.times import Moment
 from ..._jax.alike import Tree
+from ..._jax.eager import replaced
 from ..._kernels.base import LogOperator, Summary, power_of
 from ..._kernels.hidden.base import Indices
 from ..._numerics.arrays import Scalar, Vector, dot, einsum
@@ -206,15 +207,15 @@ class WithInertia(Reference):
 
     def checked(self) -> tuple["WithInertia", list[Fault]]:
         epsilon, fault = checked_positive(self.epsilon, "epsilon")
-        return eqx.tree_at(lambda reference: reference.epsilon, self, epsilon), [fault]
+        return replaced(self, epsilon=epsilon), [fault]
 
     @abc.abstractmethod
     def model(
         self, snapshots: Sequence[Snapshot], durations: Vector, sizes: Any
     ) -> tuple[Model, list[Fault]]: ...
 
-    def segments(self, whole: Segment) -> list[Segment]:
-        return [whole]
+    def is_pairwise(self, soft: bool) -> bool:
+        return False
 
     def pose(self, segment: Segment) -> Posed:
         model, faults = self.model(segment.snapshots, segment.durations, segment.sizes)

@@ -12,7 +12,8 @@ from ..._inputs.failures import Fault, Status
 from ..._inputs.sites import Scatter
 from ..._inputs.snapshots import Cloud, Grid, Snapshot
 from ..._inputs.times import Moment
-from ..._jax.alike import Tree, apply_to_one
+from ..._jax.alike import Tree
+from ..._jax.series import Series
 from ..._kernels.base import LogOperator, plan_by_log_apply
 from ..._kernels.gaussian.entries import Points
 from ..._kernels.hidden.base import Message
@@ -80,7 +81,7 @@ class PhaseLaw(InertialLaw):
             View(self.step, self.start, self.end, h, moment.passed, self.epsilon),
             View(self.step.reversed(), self.end, self.start, -h, moment.remaining, self.epsilon),
         ]
-        return apply_to_one(function, views, (moment.passed > moment.remaining).astype(jnp.int32))
+        return Series.of(views).apply(function, (moment.passed > moment.remaining).astype(jnp.int32))
 
     def read(self, moment: Moment, readout: Callable[[Mixture], Tree]) -> Tree:
         if self.window is not None:

@@ -92,7 +92,9 @@ def free_paths(
     order = jnp.argsort(times)
     gaps = jnp.diff(times[order], prepend=times[order[:1]])[None, :, None]
     roots = jnp.where(gaps > 0, jnp.sqrt(jnp.where(gaps > 0, gaps, 1)), 0)
-    kicks, wobbles = roots[None] * jax.random.normal(key, (2, shape[0], len(times), shape[1]), times.dtype)
+    # With the paths along the first axis, asking for more changes none.
+    noise = jax.random.normal(key, (shape[0], 2, len(times), shape[1]), times.dtype)
+    kicks, wobbles = roots[None] * noise.swapaxes(0, 1)
     velocities = jnp.cumsum(kicks, axis=1)
     positions = jnp.cumsum(gaps * (velocities - kicks / 2 + wobbles / 12**0.5), axis=1)
     return positions[:, jnp.argsort(order)], velocities[:, jnp.argsort(order)]

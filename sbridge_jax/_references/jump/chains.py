@@ -11,11 +11,12 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 from scipy.linalg import expm, logm
 
-from ..._inputs.conversion import as_float, as_parameter, repair
+from ..._inputs.conversion import as_float, as_parameter, is_finite, repair
 from ..._inputs.failures import Fault, Status
 from ..._inputs.limits import TooLarge
 from ..._inputs.snapshots import Snapshot, States
 from ..._inputs.times import Moment
+from ..._jax.eager import namespace, replaced, seen
 from ..._kernels.dense import Dense, plan_matrix
 from ..._numerics.arrays import Scalar, Vector, dot
 from ..._numerics.sampling import inverse_cdf
@@ -60,7 +61,7 @@ class Jumping(Markov):
         message = (
             "The chain jumps too often between snapshots for this precision. Use float64, or lower rates."
         )
-        jumps = repair(jumps, slow, jnp.zeros_like(jumps))
+        jumps = repair(jumps, slow, 0)
         log_kernel, guessed = log_transitions(jumps)
         zeros = jnp.zeros_like(jumps[0])
         one = jnp.ones_like(duration)
@@ -75,8 +76,8 @@ def _square(value: Any, name: str, masked: float = 0.0) -> Square:
     return matrix
 
 
-def _off_diagonal(matrix: Square, filler: float = 0.0) -> Square:
-    return jnp.where(np.eye(len(matrix), dtype=bool), filler, matrix)
+def _off_diagonal(matrix: Any, filler: float = 0.0) -> Any:
+    return namespace(matrix).where(np.eye(len(matrix), dtype=bool), filler, matrix)
 
 
 class Jump(Jumping):
@@ -129,7 +130,7 @@ class Jump(Jumping):
         """
         distances = _square(distances, "distances", masked=np.inf)
         sizes = (
-            jnp.ones_like(distances[0])
+            jnp.asarray(np.ones(len(distances), distances.dtype))
             if sizes is None
             else jnp.asarray(as_float(sizes, "sizes", masked=0.0))
         )
@@ -175,11 +176,12 @@ class Jump(Jumping):
 
     def checked(self) -> tuple["Jump", list[Fault]]:
         rate, fault = checked_positive(self.rate, "rate")
-        valid = (_off_diagonal(self.rates) >= 0) & (_off_diagonal(self.rates) < jnp.inf)
-        rates = repair(self.rates, valid, jnp.ones_like(self.rates))
+        given = _off_diagonal(seen(self.rates))
+        valid = (given >= 0) & is_finite(given)
+        rates = repair(self.rates, valid, 1)
         message = "rates, or a graph's weights, must be finite and non-negative off the diagonal."
         faults = [fault, Fault(~valid.all(), Status.invalid_reference, message)]
-        return eqx.tree_at(lambda r: (r.rates, r.rate), self, (rates, rate)), faults
+        return replaced(self, rates=rates, rate=rate), faults
 
 
 class Gravity(Jumping):
@@ -205,25 +207,15 @@ class Gravity(Jumping):
 
     def checked(self) -> tuple["Gravity", list[Fault]]:
         rate, fault = checked_positive(self.rate, "rate")
-        rules = [
-            (
-                self.distances,
-                _off_diagonal(self.distances, 1.0) > 0,
-                "distances between regions must be positive.",
-            ),
-            (
-                self.sizes,
-                (self.sizes >= 0) & (self.sizes < jnp.inf),
-                "sizes must be finite and non-negative.",
-            ),
-            (self.power, jnp.isfinite(self.power), "power must be finite."),
-        ]
-        parts = [repair(value, valid, jnp.ones_like(value)) for value, valid, _ in rules]
-        faults = [Fault(~valid.all(), Status.invalid_reference, message) for _, valid, message in rules]
-        return eqx.tree_at(lambda r: [r.distances, r.sizes, r.power, r.rate], self, [*parts, rate]), [
-            *faults,
-            fault,
-        ]
+        distances, sizes, power = seen((self.distances, self.sizes, self.power))
+        rules = {
+            "distances": (_off_diagonal(distances, 1.0) > 0, "distances between regions must be positive."),
+            "sizes": ((sizes >= 0) & is_finite(sizes), "sizes must be finite and non-negative."),
+            "power": (is_finite(power), "power must be finite."),
+        }
+        parts = {name: repair(getattr(self, name), valid, 1) for name, (valid, _) in rules.items()}
+        faults = [Fault(~valid.all(), Status.invalid_reference, message) for valid, message in rules.values()]
+        return replaced(self, rate=rate, **parts), [*faults, fault]
 
 
 class JumpTransition(MarkovLaw):

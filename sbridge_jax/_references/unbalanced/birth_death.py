@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from ..._inputs.conversion import as_float, as_parameter, repair
+from ..._inputs.conversion import as_float, as_parameter, is_finite, repair
 from ..._inputs.failures import Fault, Status
 from ..._inputs.snapshots import Cloud, Snapshot
+from ..._jax.eager import replaced, seen
 from ..._kernels.base import Summary
 from ..._numerics.arrays import Scalar, Vector, dot
 from ..._numerics.compensated import Compensated
@@ -18,7 +18,7 @@ from ..._solver.options import INFEASIBLE
 from ..._solver.systems.base import Potentials
 from ..._solver.systems.marginals import Leak
 from ..._solver.systems.pair import Pair
-from ..base import Posed, Reference, Segment, Solved, Unbalanced, moments
+from ..base import Posed, Reference, Segment, Shape, Solved, Unbalanced, moments
 from ..laws import Ends, Interval, Transition
 from ..markov import Markov
 
@@ -82,23 +82,26 @@ class BirthDeath(Reference):
 
     def checked(self) -> tuple["BirthDeath", list[Fault]]:
         motion, faults = self.motion.checked()
-        checked = eqx.tree_at(lambda reference: reference.motion, self, motion)
+        parts: dict[str, Any] = {"motion": motion}
         for name in "births", "deaths", "birthplaces":
             if (value := getattr(self, name)) is not None:
-                valid = ((value >= 0) & (value < jnp.inf)).all()
-                repaired = repair(value, valid, jnp.ones_like(value))
-                checked = eqx.tree_at(
-                    lambda reference, name=name: getattr(reference, name), checked, repaired
-                )
+                given = seen(value)
+                valid = ((given >= 0) & is_finite(given)).all()
+                parts[name] = repair(value, valid, 1)
                 faults.append(
                     Fault(~valid, Status.invalid_reference, f"{name} must be finite and not negative.")
                 )
-        return checked, faults
+        return replaced(self, **parts), faults
 
-    def segments(self, whole: Segment) -> list[Segment]:
-        if whole.penalties:
+    def is_pairwise(self, soft: bool) -> bool:
+        if soft:
             raise ValueError("BirthDeath already lets mass come and go, so its snapshots cannot be Soft.")
-        return whole.pairs()
+        return True
+
+    def padded(self, shape: Shape, padded: Shape) -> "BirthDeath | None":
+        # A motion that has to be padded itself is over states, and the newborn would be spread over them all.
+        anywhere = self.birthplaces is None or not self.birthplaces.ndim
+        return self if anywhere and self.motion.padded(shape, padded) is self.motion else None
 
     def pose(self, segment: Segment) -> Posed:
         """A pair that leaks, with masses in units of its first snapshot's total."""
@@ -135,7 +138,8 @@ class BirthDeath(Reference):
                 log_totals=(jnp.log(size * survivors),),
                 deaths=((size * a * deaths.target(f).leaked).reshape(start.mass.shape),),
                 births=((size * b * births.target(g).leaked).reshape(end.mass.shape),),
-                divergences=(size * divergence,),
+                divergences=(divergence,),
+                sizes=(size,),
             )
             cost = size * epsilon * (divergence - (a * log_totals).sum())
             return Solved((Interval(transition, ends),), cost, unbalanced, hidden=None)
@@ -161,8 +165,8 @@ class BirthDeath(Reference):
                 f"birthplaces has shape {given.shape}, but a snapshot's mass has {end.mass.shape}."
             )
         weights = None if given is None else jnp.broadcast_to(given, end.mass.shape).ravel()
-        if not isinstance(seen := transition.view(end), Cloud):
-            log_volumes = seen.log_volumes()
+        if not isinstance(viewed := transition.view(end), Cloud):
+            log_volumes = viewed.log_volumes()
             weights = jnp.exp(log_volumes - log_volumes.max()) if weights is None else weights
             logs = log_mass(weights / weights.sum()) - log_volumes
             spread = jnp.isfinite(log_volumes).all() & (weights.sum() > 0)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
 from ..._inputs.failures import Fault, Status, Verdict
-from ..._jax.alike import map_alike
+from ..._jax.series import Series
 from ..._kernels.base import Kernel, Summary, held, power_of
 from ..._kernels.hidden.base import Observed
 from ..._numerics.arrays import Scalar, Vector, dot
@@ -82,7 +82,8 @@ def pose_soft(connect: Callable[[Segment], tuple[Transition, list[Fault]]], segm
         transition, faults = connect(pair)
         return transition, Verdict.of(faults)
 
-    transitions, verdicts = zip(*map_alike(connected, segment.pairs()), strict=True)
+    found = Series.of(segment.pairs()).map(connected)
+    transitions = list(found.map_stacks(lambda stack: stack[0]))
     kernels = [transition.kernel for transition in transitions]
     epsilon = transitions[0].epsilon
     masses, shares, stranded = _reachable(kernels, segment)
@@ -128,7 +129,11 @@ def pose_soft(connect: Callable[[Segment], tuple[Transition, list[Fault]]], segm
             intervals = (intervals[0]._replace(steady=Steady.of(system, f, g)),)
         return Solved(intervals, cost, unbalanced, hidden=None)
 
-    faults = [*Verdict.first_of(verdicts).faults(), unequal_totals(segment), stranded]
+    faults = [
+        *found.map_stacks(lambda stack: stack[1]).whole().first().faults(),
+        unequal_totals(segment),
+        stranded,
+    ]
     return Posed(system, temperature, faults, read)
 
 
