@@ -104,7 +104,17 @@ def clouds(large):
     by_hand = plain.Clouds.solve(x, y, 0.05)
     snapshots, reference = [sb.Cloud(x), sb.Cloud(y)], sb.Brownian(0.05)
     bridge = yield _solve(snapshots, reference, partial(plain.Clouds.solve, x, y, 0.05))
-    names = "plan push entropy transport_cost log_factors sample marginal density drift".split()
+    names = [
+        "plan",
+        "push",
+        "entropy",
+        "transport_cost",
+        "log_factors",
+        "sample",
+        "marginal",
+        "density",
+        "drift",
+    ]
     plains = {name: getattr(by_hand.dense, name) for name in ("plan", "push", "entropy")}
     plains |= {name: getattr(by_hand, name) for name in ("sample", "density", "drift")}
     yield from _readouts(bridge, names, **plains)

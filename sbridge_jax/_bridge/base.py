@@ -19,6 +19,7 @@ from .._inputs.snapshots import Cloud, Grid, Snapshot
 from .._inputs.times import locate
 from .._jax.alike import Tree
 from .._jax.eager import as_arguments, as_results, held, is_eager, namespace
+from .._jax.module import Result
 from .._jax.series import Series
 from .._numerics.arrays import Scalar
 from .._numerics.compensated import Compensated
@@ -43,7 +44,7 @@ class Start(NamedTuple):
         return Start(tuple(map(resized, self.potentials, sizes)), self.temperature)
 
 
-class Bridge(eqx.Module):
+class Bridge(Result):
     """A solved bridge: a law on paths, from which plans, densities, drifts and samples can be read.
 
     Attributes:
@@ -308,13 +309,14 @@ class Bridge(eqx.Module):
 
     def _padded_timeline(self, *others: Any) -> Timeline:
         """For a readout whose result does not depend on the sizes of the snapshots."""
-        timeline = self._timeline()
-        if not self._pads(*others):
-            return timeline
+        return self._single()._in_classes if self._pads(*others) else self._timeline()
+
+    @functools.cached_property
+    def _in_classes(self) -> Timeline:
         size = sites_class(max(snapshot.mass.size for snapshot in self.snapshots))
         snapshots = tuple(snapshot.resized(size) for snapshot in self.snapshots)
         intervals = self.intervals.map_stacks(lambda stack: stack.resized(*map(sites_class, stack.shape)))
-        return as_arguments(Timeline(snapshots, intervals, self.clock), like=self.cost)
+        return as_results(Timeline(snapshots, intervals, self.clock), like=self.cost)
 
     def _at_points(self, readout: Callable, t: Any, points: Any, *options: Any) -> Any:
         time, cloud = self._time(t), self._points(points)
@@ -353,9 +355,8 @@ class Bridge(eqx.Module):
     def _interval(self, i: int, *others: Any) -> Interval:
         """At its true sizes, or padded if a readout of it and the `others` should be."""
         shape = [snapshot.mass.size for snapshot in self._ends(i)]
-        if self._pads(*others):
-            shape = map(sites_class, shape)
-        return as_arguments(self.intervals[i].resized(*shape), like=self.cost)
+        interval = self._in_classes.intervals[i] if self._pads(*others) else self.intervals[i].resized(*shape)
+        return as_arguments(interval, like=self.cost)
 
     def _time(self, t: Any) -> Compensated:
         t = t if isinstance(t, Compensated) else as_instants(t, "t", self.cost.dtype)

@@ -8,7 +8,7 @@ import numpy as np
 from jax.core import Tracer
 from jaxtyping import Array
 
-from .._jax.eager import namespace
+from .._jax.eager import as_array, namespace
 from .._jax.hardware import replicated
 from .._numerics.arrays import Scalar
 from .._numerics.compensated import Compensated, compensated
@@ -61,7 +61,7 @@ def _as_real(value: Any, name: str, masked: float | None) -> Any:
 
 def as_parameter(value: Any, name: str) -> Scalar:
     """Return a scalar parameter. A Python number stays weak, so that the data choose the dtype."""
-    parameter = jnp.asarray(float(value) if type(value) in (int, float) else as_float(value, name))
+    parameter = as_array(float(value) if type(value) in (int, float) else as_float(value, name))
     if parameter.shape != ():
         raise ValueError(f"{name} must be a scalar, but has shape {parameter.shape}. Batch with jax.vmap.")
     return parameter

@@ -13,6 +13,7 @@ from jax.core import Tracer
 from jaxtyping import Array, Int
 
 from .._jax.alike import Tree
+from .._jax.module import Module
 from .._jax.raising import raise_if_positive
 from .._numerics.arrays import Flag
 
@@ -74,7 +75,7 @@ def _select(condition: Any, if_true: Any, if_false: Any) -> Any:
     return if_true if condition else if_false
 
 
-class Verdict(eqx.Module):
+class Verdict(Module):
     """The first fault found in a list, if any."""
 
     index: Any  # into `outcomes`, of which the first is clean. It is in NumPy if it is known

@@ -4,16 +4,15 @@ import abc
 import math
 from collections.abc import Callable
 
-import equinox as eqx
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from .._jax.eager import replaced
+from .._jax.module import Module, replaced
 from .._numerics.padding import resized
 
 
-class Sites(eqx.Module):
+class Sites(Module):
     """A set of positions in a fixed order."""
 
     @property

@@ -11,7 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._jax.eager import as_results, held, namespace, replaced, seen
+from .._jax.eager import as_array, as_results, held, namespace, seen
+from .._jax.module import Module, replaced
 from .._jax.series import Series, grouped, shape_of, stacked
 from .._numerics.arrays import Flag, Scalar
 from .._numerics.compensated import UNKNOWN, Compensated
@@ -25,7 +26,7 @@ _SAME_CELL = 1e-3  # of its width: more than rounding, and less than any shift t
 _NO_POSITIONS = "This needs positions, and a bare mass vector has none. Wrap it in sb.Grid or sb.Cloud."
 
 
-class Snapshot(eqx.Module):
+class Snapshot(Module):
     """Masses, and the places that hold them."""
 
     mass: eqx.AbstractVar[Float[Array, "..."]]
@@ -107,7 +108,7 @@ class Grid(Snapshot):
     paddable: ClassVar[bool] = False
 
     def __init__(self, mass: Any, *axes: Any) -> None:
-        self.mass = jnp.asarray(as_float(mass, "Grid's mass", masked=0.0))
+        self.mass = as_array(as_float(mass, "Grid's mass", masked=0.0))
         centres = [as_coordinates(axis, "Each of Grid's axes") for axis in axes]
         shapes = [axis.rounded.shape for axis in centres]
         if not axes or shapes != [(size,) for size in self.mass.shape] or self.mass.size == 0:
@@ -206,12 +207,10 @@ class Cloud(Snapshot):
         )
         if mass is None:
             mass = np.ones(shape[0], self.points.dtype)
-        mass = jnp.asarray(as_float(mass, "Cloud's mass", masked=0.0))
+        mass = as_array(as_float(mass, "Cloud's mass", masked=0.0))
         if mass.shape != shape[:1]:
             raise ValueError(f"Cloud's mass has shape {mass.shape}, but there are {shape[0]} points.")
-        self.mass = (
-            mass if absent is None else jnp.asarray(namespace(held(mass)).where(absent, 0, held(mass)))
-        )
+        self.mass = mass if absent is None else as_array(namespace(held(mass)).where(absent, 0, held(mass)))
 
     @property
     def dimension(self) -> int:
@@ -260,7 +259,7 @@ class States(Snapshot):
         return self, []
 
 
-class Soft(eqx.Module):
+class Soft(Module):
     """A snapshot that the bridge may miss, at a cost of `penalty` · KL(marginal | mass).
 
     This is unbalanced transport, and suits noisy snapshots and outliers. With any soft snapshot totals
@@ -316,4 +315,4 @@ def as_snapshot(value: Any, name: str) -> Snapshot:
             f"{name} has shape {mass.shape}, but a bare array must be a non-empty vector of masses. "
             "Wrap points in sb.Cloud, and a raster in sb.Grid."
         )
-    return States(jnp.asarray(mass))
+    return States(as_array(mass))

@@ -1,16 +1,14 @@
-"""Work on values that are already known. JAX would compile each operation for each shape, and NumPy does not."""
+"""Work on known values, in NumPy. JAX would compile each operation anew for each shape."""
 
 import copy
 from typing import Any, TypeVar
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.core import Tracer
 
-Module = TypeVar("Module", bound=eqx.Module)
 Tree = TypeVar("Tree")
 
 _FETCHED = 2**20  # entries: a copy to the host and back then takes about a millisecond
@@ -24,9 +22,19 @@ def _value(leaf: Any) -> Any:
 
 def is_eager(tree: Any) -> bool:
     """Whether all of its values are known, and an operation on them would run at once."""
-    known = all(_value(leaf) is not None for leaf in jax.tree.leaves(tree))
-    # Inside a `jit` even an operation on constants is traced.
-    return known and not isinstance(lax.stop_gradient(np.float32(0)), Tracer)
+    return all(_value(leaf) is not None for leaf in jax.tree.leaves(tree)) and not _inside_jit()
+
+
+def _inside_jit() -> bool:
+    return isinstance(lax.stop_gradient(np.float32(0)), Tracer)
+
+
+def as_array(value: Any) -> jax.Array:
+    """`jnp.asarray`, with nothing compiled."""
+    if isinstance(value, jax.Array) or _inside_jit():
+        return jnp.asarray(value)
+    # A copy, since the result may share its memory.
+    return jax.device_put(copy.copy(value))
 
 
 def seen(tree: Any) -> Any:
@@ -80,11 +88,3 @@ def as_results(tree: Tree, like: Any) -> Tree:
 def namespace(*arrays: Any) -> Any:
     """NumPy, unless JAX holds one of the arrays."""
     return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
-
-
-def replaced(module: Module, **fields: Any) -> Module:
-    """A copy with other fields, several times quicker than `eqx.tree_at`."""
-    module = copy.copy(module)
-    for name, value in fields.items():
-        object.__setattr__(module, name, value)
-    return module

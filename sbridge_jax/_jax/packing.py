@@ -14,11 +14,12 @@ from jax import lax
 from jaxtyping import Array
 
 from . import hardware
+from .module import Module
 
 _SMALL = 32  # entries
 
 
-class Packed(eqx.Module):
+class Packed(Module):
     """A pytree of float arrays and any scalars. Integers become floats, and so are exact up to 2²⁴.
 
     Small leaves share one vector. On a CPU, larger ones of one shape are stacked as well. An accelerator

@@ -13,6 +13,7 @@ from jaxtyping import Array, Int
 
 from . import control
 from .eager import held, namespace
+from .module import Module
 
 Members = tuple[int, ...]
 
@@ -37,7 +38,7 @@ def stacked(items: Sequence[Any]) -> Any:
     return jax.tree.map(lambda *leaves: namespace(*leaves).stack(leaves), *items)
 
 
-class Series(eqx.Module):
+class Series(Module):
     """A list whose items of one shape are `stacked`."""
 
     stacks: tuple[Any, ...]

@@ -7,12 +7,12 @@ import abc
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
+from .._jax.module import Module
 from .._numerics.arrays import Count, Flag, Scalar, Vector
 from .._numerics.logs import headroom
 from .._numerics.sampling import Draw
@@ -41,7 +41,7 @@ class Variants(NamedTuple):
         return Variants(jnp.int32(0), (option,))
 
 
-class LogOperator(eqx.Module):
+class LogOperator(Module):
     """A matrix that is applied in the log domain. Every member is differentiable."""
 
     @property

@@ -17,6 +17,7 @@ from jaxtyping import Array, Float
 from .._inputs.sites import Scatter
 from .._jax import control
 from .._jax.batching import batch_max, pooled
+from .._jax.module import Module
 from .._jax.rules import differentiated_by
 from .._numerics.arrays import Scalar, Vector, dot
 from .._numerics.logs import headroom, log_mass, scaled_mass
@@ -31,7 +32,7 @@ _ROWS_AT_ONCE = 8  # for each member of a batch that has left the range of the m
 _LEAST_SUM = 1.8  # headrooms below 1. A smaller sum may have lost terms to underflow
 
 
-class Frozen(eqx.Module):
+class Frozen(Module):
     """Its methods take f and g as what the potentials add to the `anchors`."""
 
     kernel: Kernel

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from .._jax.alike import Tree
+from .._jax.module import Module
 from .._numerics.arrays import Count, Flag, Scalar, Vector
 
 
@@ -26,7 +27,7 @@ class Answer(NamedTuple):
     log_total: Scalar  # what has been taken off both, if the rows' marginal must total 1
 
 
-class Rows(eqx.Module):
+class Rows(Module):
     """The side of a plan that a sweep solves exactly. Each leaf is a scalar, or has one entry a row."""
 
     mass: eqx.AbstractVar[Vector]
@@ -92,7 +93,7 @@ class CoarseProblem(NamedTuple):
     cluster_variance: Scalar  # along an axis, summed over the two sides, in units of the kernel's own
 
 
-class Sweeper(eqx.Module):
+class Sweeper(Module):
     """One way to apply a kernel many times."""
 
     # Whether a sweep straight after absorbing is in range, however large the potential.

@@ -9,12 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from .._jax.module import Module
 from .._references.base import Reference
 
 Coordinates = Float[Array | np.ndarray, " parameters"]
 
 
-class Chart(eqx.Module):
+class Chart(Module):
     """Zero is the start. A positive parameter moves by factors, and any other in units of its size."""
 
     start: Reference

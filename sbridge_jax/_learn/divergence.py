@@ -14,7 +14,8 @@ from .._inputs.failures import Fault, Status, Verdict
 from .._jax import control, hardware
 from .._jax.alike import alike, map_alike
 from .._jax.batching import batch_max
-from .._jax.eager import as_arguments, is_eager, replaced, seen
+from .._jax.eager import as_arguments, is_eager, seen
+from .._jax.module import replaced
 from .._numerics.arrays import Flag, Scalar, choose
 from .._numerics.padding import sites_class
 from .._references.markov import Markov

@@ -15,6 +15,7 @@ from tqdm import tqdm
 from .._bridge.base import Bridge
 from .._inputs.failures import BridgeError, Status
 from .._inputs.limits import TooLarge
+from .._jax.eager import as_array
 from .._references.base import Reference
 from .._solve.problem import as_problem
 from .appraisal import appraise
@@ -242,7 +243,7 @@ def _first_point(search: Search, objective: Objective) -> Point:
     except TooLarge:
         hot = objective.sized_for(start + _SCAN_TOP * search.logarithmic)
     shapes = eqx.filter_eval_shape(hot.solve, start.astype(objective.problem.dtype), None)[0]
-    blank = jax.tree.map(lambda leaf: jnp.asarray(np.zeros(leaf.shape, leaf.dtype)), shapes)
+    blank = jax.tree.map(lambda leaf: as_array(np.zeros(leaf.shape, leaf.dtype)), shapes)
     point = Point(start, math.inf, start, blank)
     # Each new resolution is compiled afresh, and a value compiles far sooner than a gradient.
     sized = objective.problem.reference.has_sizes

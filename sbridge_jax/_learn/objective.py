@@ -9,7 +9,6 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.core import Tracer
 from jaxtyping import Array, Float
 
@@ -26,6 +25,9 @@ from .._solver.stopping import Settings
 from .chart import Chart, Coordinates
 from .evidence.base import Evidence
 from .search import Point
+
+# Of machine epsilon: 0.02 in float32, where the error is then about 1e-4 from rounding and from the curve alike.
+_NUDGE_POWER = 1 / 4
 
 
 class Objective(NamedTuple):
@@ -78,8 +80,19 @@ class Objective(NamedTuple):
         return self._replace(problem=self.problem._replace(snapshots=snapshots))
 
     def hessian(self, point: Point) -> np.ndarray:
-        return np.asarray(
-            _hessian(point.coordinates.astype(self.problem.dtype), self, point.warm.starts), float
+        """By central differences of the gradient. An exact one would take twice as long to compile as that.
+
+        Where a change of the parameters changes no bridge it is still singular, to second order in rounding.
+        """
+        nudge = float(jnp.finfo(self.problem.dtype).eps) ** _NUDGE_POWER
+        nudges = nudge * np.where(self.chart.logarithmic, 1, np.maximum(1, np.abs(point.coordinates)))
+
+        def gradient(move: np.ndarray) -> np.ndarray:
+            there = self.evaluate(point.coordinates + move, point.warm, slope=True)[1]
+            return there.gradient.astype(float) if there.loss < math.inf else np.full(len(move), np.nan)
+
+        return np.stack([gradient(move) - gradient(-move) for move in np.diag(nudges)]) / (
+            2 * nudges[:, None]
         )
 
 
@@ -111,12 +124,3 @@ def _evaluate(
     if not slope:
         return objective.loss(coordinates, starts), jnp.zeros_like(coordinates)
     return jax.value_and_grad(objective.loss, has_aux=True)(coordinates, starts)
-
-
-@hardware.placed
-@eqx.filter_jit
-def _hessian(
-    coordinates: Coordinates, objective: Objective, starts: Series
-) -> Float[Array, "parameters parameters"]:
-    _, column = jax.linearize(jax.grad(lambda at: objective.loss(at, starts)[0]), coordinates)
-    return lax.map(column, jnp.eye(len(coordinates), dtype=coordinates.dtype))

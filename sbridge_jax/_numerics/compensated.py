@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from .._jax.eager import constant, namespace
+from .._jax.eager import as_array, constant, namespace
 from .arrays import dot
 
 # In place of a remainder: the number came as a float32, which may be the rounding of one with more digits.
@@ -61,9 +61,9 @@ def compensated(value: Any, dtype: Any = None, suspect: bool = False) -> Compens
     rounded = value.astype(dtype)
     if value.dtype.itemsize <= dtype.itemsize:
         remainder = np.full(value.shape, UNKNOWN if suspect and value.dtype == np.float32 else 0, dtype)
-        return Compensated(jnp.asarray(rounded), jnp.asarray(remainder))
+        return Compensated(as_array(rounded), as_array(remainder))
     with np.errstate(invalid="ignore"):
-        return Compensated(jnp.asarray(rounded), jnp.asarray((value - rounded).astype(dtype)))
+        return Compensated(as_array(rounded), as_array((value - rounded).astype(dtype)))
 
 
 def affine(matrix: Compensated, vector: Compensated, offset: Compensated) -> Float[Array, " d"]:

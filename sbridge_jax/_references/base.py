@@ -13,6 +13,7 @@ from .._inputs.conversion import is_finite, repair
 from .._inputs.failures import Fault, Status
 from .._inputs.snapshots import Snapshot
 from .._jax.eager import seen
+from .._jax.module import Module
 from .._numerics.arrays import Scalar, Vector, dot
 from .._numerics.compensated import Compensated
 from .._solver.systems.base import Potentials, System
@@ -30,7 +31,7 @@ ROUNDED_AWAY = (
 )
 
 
-class Segment(eqx.Module):
+class Segment(Module):
     """Successive snapshots, and all that a reference needs to join them."""
 
     snapshots: tuple[Snapshot, ...]
@@ -80,7 +81,7 @@ class Posed(NamedTuple):
     ]  # from the anchored system, its potentials and its value
 
 
-class Reference(eqx.Module):
+class Reference(Module):
     """The process that the population would follow if nothing steered it."""
 
     @abc.abstractmethod

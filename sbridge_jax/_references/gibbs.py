@@ -17,7 +17,8 @@ from .._inputs.failures import Fault, Status
 from .._inputs.limits import MAX_BYTES, TooLarge, check_memory
 from .._inputs.snapshots import Snapshot
 from .._jax.batching import pooled
-from .._jax.eager import replaced
+from .._jax.eager import as_array
+from .._jax.module import replaced
 from .._kernels.dense import Dense, raised
 from .._numerics.arrays import Scalar, Vector, dot
 from .._numerics.compensated import compensated
@@ -75,7 +76,7 @@ class Gibbs(Markov):
             cost = as_float(cost, "Gibbs' cost", masked=np.inf)
             if cost.ndim != 2 or cost.size == 0:
                 raise ValueError(f"Gibbs' cost must be a matrix or a callable, but has shape {cost.shape}.")
-            self.cost = jnp.asarray(cost)
+            self.cost = as_array(cost)
             self._remainder = _needed_remainder(cost, epsilon)
         else:
             self._remainder = None

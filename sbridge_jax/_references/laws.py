@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from .._inputs.failures import Fault, Status
 from .._inputs.snapshots import Cloud, Grid, Snapshot
 from .._inputs.times import Moment
-from .._jax.eager import replaced
+from .._jax.module import Module, replaced
 from .._kernels.base import Kernel, Summary, power_of
 from .._kernels.frozen import Frozen
 from .._kernels.sweeper import PlanOperator
@@ -78,7 +78,7 @@ class Interval(NamedTuple):
         return frozen.plan_operator(f, g, self.ends.a, self.ends.b)
 
 
-class Steady(eqx.Module):
+class Steady(Module):
     """The potentials that go with a transition's `frozen` kernel."""
 
     f: Vector
@@ -98,7 +98,7 @@ class Steady(eqx.Module):
         return Frozen(law.frozen, law.power, self.anchors, self.shared), self.f, self.g
 
 
-class PathLaw(eqx.Module):
+class PathLaw(Module):
     """Where a path is between its ends."""
 
     @abc.abstractmethod
@@ -159,7 +159,7 @@ class SpatialLaw(PathLaw):
         return masses, [*faults, Fault(~shared, Status.invalid_points, NO_GRID)]
 
 
-class Transition(eqx.Module):
+class Transition(Module):
     """A Markov process from one snapshot to the next.
 
     The action of a move is `offsets[0][i] + offsets[1][j] - epsilon * log kernel[i, j]`. The offsets

@@ -16,7 +16,8 @@ from .._inputs.failures import Verdict
 from .._inputs.snapshots import Snapshot
 from .._inputs.times import durations
 from .._jax import hardware
-from .._jax.eager import as_arguments, as_results, is_eager, replaced
+from .._jax.eager import as_arguments, as_results, is_eager
+from .._jax.module import replaced
 from .._jax.series import Members, Series
 from .._numerics.padding import resized
 from .._references.base import Segment, Unbalanced

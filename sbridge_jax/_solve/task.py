@@ -8,7 +8,7 @@ from jaxtyping import Array, Float
 
 from .._bridge.base import Start
 from .._inputs.failures import Verdict
-from .._jax.eager import replaced
+from .._jax.module import replaced
 from .._numerics.arrays import Count, Flag, Scalar
 from .._references.base import Posed, Reference, Segment, Solved
 from .._solver.driver import solve_system

@@ -7,6 +7,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
+from .._jax.module import Module
 from .._numerics.arrays import Count, Flag, Vector
 from .systems.base import Potentials, Sweep
 
@@ -21,7 +22,7 @@ class Turn(NamedTuple):
     anchors: Potentials  # the stage's
 
 
-class Method(eqx.Module):
+class Method(Module):
     """A rule for the move from one trial to the next."""
 
     anneal: eqx.AbstractVar[bool]

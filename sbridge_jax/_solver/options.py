@@ -2,12 +2,11 @@
 
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
 from .._inputs.conversion import as_parameter
 from .._inputs.failures import Fault, Status
-from .._jax.eager import seen
+from .._jax.eager import held, seen
 from .._numerics.arrays import Count
 from .lbfgs import LBFGS
 from .methods import Method
@@ -63,15 +62,15 @@ def make_settings(
     if tol is None:
         tol, eased = np.array(_TOL_32 if dtype == np.float32 else _TOL_64, dtype)
     else:
-        tol = eased = jnp.asarray(as_parameter(tol, "tol"), dtype)
+        tol = eased = held(as_parameter(tol, "tol")).astype(dtype)
     if isinstance(max_steps, int | float):
         max_steps = np.int32(min(max_steps, MOST_STEPS))
     rows = max(int(max_steps), 1) if history else 0
     return Settings(
         method=method,
-        tol=jnp.asarray(tol),
-        eased_tol=jnp.asarray(eased),
-        max_steps=jnp.asarray(max_steps, jnp.int32),
+        tol=tol,
+        eased_tol=eased,
+        max_steps=held(max_steps).astype(np.int32),
         history=rows,
         progress=progress,
         may_resolve=may_resolve,

@@ -11,6 +11,7 @@ import equinox as eqx
 import jax.numpy as jnp
 
 from .._inputs.failures import Status
+from .._jax.module import Module
 from .._numerics.arrays import Count, Flag, Scalar, choose
 from .._numerics.reductions import largest, sums
 from .methods import Method
@@ -48,13 +49,13 @@ _PERSISTENCE = 4  # times the usual patience, for steps that are so long
 _BRIEF_PATIENCE = 16  # sweeps without progress, for steps that are within `_NOISE_FLOOR` of resolved
 
 
-class Settings(eqx.Module):
-    """When to stop, and what to report on the way."""
+class Settings(Module):
+    """When to stop, and what to report on the way. The three numbers are scalars, of JAX or of NumPy."""
 
     method: Method
-    tol: Scalar
-    eased_tol: Scalar  # how far rounding may raise `tol`
-    max_steps: Count
+    tol: Any
+    eased_tol: Any  # how far rounding may raise `tol`
+    max_steps: Any
     history: int = eqx.field(static=True, default=0)  # the most steps to record
     progress: bool = eqx.field(static=True, default=False)
     thorough: bool = eqx.field(static=True, default=False)  # see `FixedPoint`

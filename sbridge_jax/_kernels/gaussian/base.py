@@ -11,7 +11,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from ..._inputs.sites import Sites
-from ..._jax.eager import replaced
+from ..._jax.module import replaced
 from ..._numerics.arrays import Scalar, Vector, dot
 from ..._numerics.reductions import largest, total
 from ..._numerics.sampling import Draw, inverse_cdf

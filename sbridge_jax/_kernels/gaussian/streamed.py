@@ -15,7 +15,8 @@ from ..._inputs.sites import Scatter, Sites
 from ..._jax import control, hardware
 from ..._jax.alike import alike, map_alike
 from ..._jax.batching import batch_max, pooled
-from ..._jax.eager import held, namespace, replaced
+from ..._jax.eager import held, namespace
+from ..._jax.module import replaced
 from ..._jax.series import stacked
 from ..._numerics.arrays import Count, Scalar, Vector, dot
 from ..._numerics.logs import log_mass, unit_mass

@@ -3,10 +3,10 @@
 import abc
 from typing import NamedTuple
 
-import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from ..._jax.module import Module
 from ..._numerics.arrays import Scalar, Vector
 from ..._numerics.logs import log_mass
 from ..base import Kernel, Variants
@@ -25,7 +25,7 @@ class States(NamedTuple):
     log_probability: Float[Array, " num"]  # of the path so far
 
 
-class Step(eqx.Module):
+class Step(Module):
     """A non-negative kernel from the states at one snapshot to those at the next."""
 
     @property

@@ -5,10 +5,10 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import numpy as np
 
 from ..._bridge.base import Bridge
+from ..._jax.module import Module
 from ..._numerics.arrays import Scalar
 from ..._solve.problem import Problem
 from ..search import Point
@@ -47,7 +47,7 @@ class Appraisal(NamedTuple):
     better: "Evidence | None" = None  # a closer likelihood, with which to fit again
 
 
-class Evidence(eqx.Module):
+class Evidence(Module):
     """Observations, and their likelihood under a bridge."""
 
     @abc.abstractmethod

@@ -13,6 +13,7 @@ from scipy.special import kl_div, ndtri, stdtrit
 
 from ..._bridge.base import Bridge
 from ..._inputs.conversion import as_float
+from ..._jax.eager import as_array
 from ..._numerics.arrays import Scalar, Vector
 from ..._numerics.logs import LOG_ZERO
 from ..._solve.problem import Problem
@@ -66,8 +67,8 @@ class Flows(Evidence):
         counts = np.where(known, counts, 0)
         if not (np.isfinite(counts).all() and (counts >= 0).all() and counts.any()):
             raise ValueError("Flows' counts must be finite and non-negative, or NaN, and not all zero.")
-        self.shares = jnp.asarray(counts / counts.sum())
-        self.known = None if known.all() else jnp.asarray(known)
+        self.shares = as_array(counts / counts.sum())
+        self.known = None if known.all() else as_array(known)
         self.rest = None
         self.total = np.array(counts.sum())
         self.size = np.array(count(counts, size))
@@ -110,7 +111,7 @@ class Flows(Evidence):
         complete = stayers > _SAME_SHARE and change @ net <= _SAMPLED * (net @ net)
         rest = jnp.asarray(stayers, self.shares.dtype) if complete else None
         return eqx.tree_at(
-            lambda s: (s.known, s.rest), self, (jnp.asarray(known), rest), is_leaf=lambda x: x is None
+            lambda s: (s.known, s.rest), self, (as_array(known), rest), is_leaf=lambda x: x is None
         )
 
     def _cells(self, bridge: Bridge) -> tuple[Vector, Vector]:

@@ -15,6 +15,7 @@ from jaxtyping import Array, Float, Int
 from scipy.special import softmax
 
 from ..._bridge.base import Bridge
+from ..._jax.eager import as_array
 from ..._numerics.arrays import Scalar
 from ..._numerics.logs import LOG_ZERO, log_mass
 from ..._solve.problem import Problem
@@ -57,7 +58,7 @@ class Matchings(Evidence):
             np.put_along_axis(newborn, partners, False, axis=1)
             births = np.where(newborn, rows[-1] * log_weights.shape[1] + columns[None], log_weights.size - 1)
             cells[:, log_weights.shape[0] + columns] = births
-            draws.append(_Draws(jnp.asarray(cells), jnp.asarray(log_weights.ravel()[cells])))
+            draws.append(_Draws(as_array(cells), as_array(log_weights.ravel()[cells])))
         return Matchings(tuple(draws), jnp.asarray(len(occupied[0]), bridge.cost.dtype), np.array(size))
 
     def loss(self, bridge: Bridge) -> Scalar:

@@ -22,7 +22,8 @@ from ..._inputs.sites import Sites
 from ..._inputs.snapshots import Cloud, Grid, Snapshot
 from ..._inputs.times import Moment
 from ..._jax.batching import pooled
-from ..._jax.eager import replaced
+from ..._jax.eager import as_array
+from ..._jax.module import replaced
 from ..._kernels.gaussian.base import Gaussian
 from ..._kernels.gaussian.choice import gaussian, if_held
 from ..._kernels.walk import Layout
@@ -84,7 +85,7 @@ class Brownian(Markov):
         self.walls = walls
         self.max_terms = max_terms
         self.max_bytes = max_bytes
-        self.potential = None if potential is None else jnp.asarray(as_float(potential, "potential"))
+        self.potential = None if potential is None else as_array(as_float(potential, "potential"))
         self.resolution = None if resolution is None else killed.as_layouts(resolution)
 
     def checked(self) -> tuple["Brownian", list[Fault]]:

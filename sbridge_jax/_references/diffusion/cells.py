@@ -17,6 +17,7 @@ from ..._inputs.failures import Fault, Status
 from ..._inputs.sites import Lattice, Sites, cell_edges, cell_indices
 from ..._jax import control
 from ..._jax.batching import batch_max
+from ..._jax.module import Module
 from ..._kernels.dense import plan_matrix
 from ..._numerics.arrays import Scalar, choose, dot, einsum, inverse_of_definite
 from ..._numerics.reductions import bincount
@@ -47,7 +48,7 @@ class Blend(NamedTuple):
     covariance: Float[Array, "d d"]
 
 
-class Pairs(eqx.Module):
+class Pairs(Module):
     """The position at one moment of a Gaussian path whose two ends are drawn from a plan."""
 
     x: eqx.AbstractVar[Sites]

@@ -18,7 +18,8 @@ from ..._inputs.snapshots import Cloud, Grid, Snapshot
 from ..._inputs.times import Moment
 from ..._jax import control
 from ..._jax.batching import pooled
-from ..._jax.eager import replaced, seen
+from ..._jax.eager import as_array, seen
+from ..._jax.module import Module, replaced
 from ..._kernels.gaussian.base import Gaussian
 from ..._kernels.gaussian.choice import gaussian, if_held
 from ..._kernels.gaussian.entries import log_gaussian
@@ -71,7 +72,7 @@ class OrnsteinUhlenbeck(Markov):
     def __init__(self, epsilon: Any, matrix: Any = 0.0, offset: Any = 0.0) -> None:
         self.epsilon = as_parameter(epsilon, "epsilon")
         self.matrix, self.offset = (
-            as_parameter(value, name) if type(value) in (int, float) else jnp.asarray(as_float(value, name))
+            as_parameter(value, name) if type(value) in (int, float) else as_array(as_float(value, name))
             for name, value in (("matrix", matrix), ("offset", offset))
         )
         # As float32, so that they never choose the dtype.
@@ -205,7 +206,7 @@ def _mapped(sites: Sites, matrix: Matrix, diagonal: bool) -> Sites:
     return sites.scaled(jnp.diag(matrix)) if diagonal else Scatter(dot(sites.points(), matrix.T))
 
 
-class _Motion(eqx.Module):
+class _Motion(Module):
     matrix: Matrix
     wind: PerAxis  # the drift at the origin
     costate: PerAxis  # the force that steers the mean, at the end

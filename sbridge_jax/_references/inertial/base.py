@@ -19,7 +19,7 @@ from ..._inputs.sites import Sites
 from ..._inputs.snapshots import Cloud, Grid, Snapshot
 from ..._inputs.times import Moment
 from ..._jax.alike import Tree
-from ..._jax.eager import replaced
+from ..._jax.module import Module, replaced
 from ..._kernels.base import LogOperator, Summary, power_of
 from ..._kernels.hidden.base import Indices
 from ..._numerics.arrays import Scalar, Vector, dot, einsum
@@ -38,7 +38,7 @@ from .mixture import Mixture
 Position = Float[Array, " d"]
 
 
-class Course(eqx.Module):
+class Course(Module):
     """The mean motion over one interval."""
 
     origin: Compensated  # near the mean at the start
@@ -56,7 +56,7 @@ class Course(eqx.Module):
         return snapshot.sites(self.origin).map(jnp.subtract, self.at(moment)[0])
 
 
-class Frame(eqx.Module):
+class Frame(Module):
     """The snapshots about their means."""
 
     epsilon: Scalar
@@ -171,7 +171,7 @@ class InertialLaw(SpatialLaw):
 NO_PHASE_SPACE = "This needs the law in phase space, which ThreePoint does not have. Use sb.Inertial."
 
 
-class Model(eqx.Module):
+class Model(Module):
     """An inertial reference, posed on its snapshots."""
 
     chain: eqx.AbstractVar[Chain]

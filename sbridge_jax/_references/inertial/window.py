@@ -21,6 +21,7 @@ from jaxtyping import Array, Float
 
 from ..._inputs.sites import Lattice, Sites
 from ..._inputs.times import Moment
+from ..._jax.module import Module
 from ..._kernels.gaussian.blocks import tree_order
 from ..._kernels.gaussian.entries import Points
 from ..._kernels.hidden.base import Message, log_sum_hidden
@@ -103,7 +104,7 @@ class Outer(NamedTuple):
         return at
 
 
-class Window(eqx.Module):
+class Window(Module):
     points: tuple[Points, ...]  # about the course
     masses: tuple[Vector, ...]
     potentials: tuple[Vector, ...]  # of the inner snapshots

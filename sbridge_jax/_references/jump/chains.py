@@ -16,7 +16,8 @@ from ..._inputs.failures import Fault, Status
 from ..._inputs.limits import TooLarge
 from ..._inputs.snapshots import Snapshot, States
 from ..._inputs.times import Moment
-from ..._jax.eager import namespace, replaced, seen
+from ..._jax.eager import as_array, namespace, seen
+from ..._jax.module import replaced
 from ..._kernels.dense import Dense, plan_matrix
 from ..._numerics.arrays import Scalar, Vector, dot
 from ..._numerics.sampling import inverse_cdf
@@ -70,7 +71,7 @@ class Jumping(Markov):
 
 
 def _square(value: Any, name: str, masked: float = 0.0) -> Square:
-    matrix = jnp.asarray(as_float(value, name, masked))
+    matrix = as_array(as_float(value, name, masked))
     if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1]:
         raise ValueError(f"{name} must be a square matrix, but has shape {matrix.shape}.")
     return matrix
@@ -130,9 +131,9 @@ class Jump(Jumping):
         """
         distances = _square(distances, "distances", masked=np.inf)
         sizes = (
-            jnp.asarray(np.ones(len(distances), distances.dtype))
+            as_array(np.ones(len(distances), distances.dtype))
             if sizes is None
-            else jnp.asarray(as_float(sizes, "sizes", masked=0.0))
+            else as_array(as_float(sizes, "sizes", masked=0.0))
         )
         if sizes.shape != distances.shape[:1]:
             raise ValueError(f"sizes has shape {sizes.shape}, but there are {len(distances)} regions.")

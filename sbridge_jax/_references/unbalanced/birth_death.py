@@ -9,7 +9,8 @@ from jaxtyping import Array, Float
 from ..._inputs.conversion import as_float, as_parameter, is_finite, repair
 from ..._inputs.failures import Fault, Status
 from ..._inputs.snapshots import Cloud, Snapshot
-from ..._jax.eager import replaced, seen
+from ..._jax.eager import as_array, seen
+from ..._jax.module import replaced
 from ..._kernels.base import Summary
 from ..._numerics.arrays import Scalar, Vector, dot
 from ..._numerics.compensated import Compensated
@@ -65,7 +66,7 @@ class BirthDeath(Reference):
             birthplaces = (
                 as_parameter(birthplaces, name) if number else as_float(birthplaces, name, masked=0.0)
             )
-        self.birthplaces = None if birthplaces is None else jnp.asarray(birthplaces)
+        self.birthplaces = None if birthplaces is None else as_array(birthplaces)
 
     def learned(self) -> Any:
         return self.motion.learned(), self.births, self.deaths

@@ -17,6 +17,7 @@ from jax import lax
 from ..._inputs.failures import blank_if
 from ..._jax import control, hardware
 from ..._jax.batching import batch_max
+from ..._jax.module import Module
 from ..._jax.rules import differentiated_by, keep
 from ..._numerics.arrays import Count, Flag, Scalar, split_like
 from ..._numerics.logs import unit_mass
@@ -35,7 +36,7 @@ _NEAR_SHIFT = 5  # the residual that damping leaves shows beside a target of up 
 _DAMPING = 8  # in machine epsilons. A link weaker than this is within rounding of a kink, and is left out
 
 
-class FixedPoint(eqx.Module):
+class FixedPoint(Module):
     """A finished solve, about which derivatives are taken. It has none of its own."""
 
     potentials: Potentials

@@ -11,6 +11,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from ..._jax.module import Module
 from ..._kernels.base import Summary
 from ..._numerics.arrays import Count, Flag, Scalar, Vector
 from ..._numerics.logs import log_mass
@@ -65,7 +66,7 @@ class CoarseLevel(NamedTuple):
     prolong: Callable[[Potentials, Scalar], Potentials]  # at an epsilon scale
 
 
-class Iteration(eqx.Module):
+class Iteration(Module):
     """A system as a fixed point in one vector, the unknown."""
 
     @abc.abstractmethod
@@ -119,7 +120,7 @@ class Linearised(NamedTuple):
     solve: Callable[[Potentials, ConjugateGradient], tuple[Potentials, Effort]]  # where there is mass
 
 
-class System(eqx.Module):
+class System(Module):
     """The equations, as differentiable functions of the potentials.
 
     Its methods take the potentials divided by `power`, less any anchors. These change little with the

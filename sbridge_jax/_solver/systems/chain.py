@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from ..._jax.module import Module
 from ..._kernels.base import Summary
 from ..._kernels.hidden.base import Message, Observed, Step
 from ..._numerics.arrays import Flag, Scalar, Vector, dot, split_like
@@ -42,7 +43,7 @@ class Residuals(NamedTuple):
     errors: Potentials  # one scalar for each snapshot
 
 
-class Chain(eqx.Module):
+class Chain(Module):
     """An objective on the law of a chain of states."""
 
     steps: eqx.AbstractVar[tuple[Step, ...]]

@@ -1,0 +1,30 @@
+"""The bases of the pytree classes."""
+
+import copy
+from typing import Any, TypeVar
+
+import equinox as eqx
+
+
+class Module(eqx.Module):
+    """Equinox makes a new pytree of each method that is called, which took half the time of a small solve."""
+
+    __getattribute__ = object.__getattribute__
+
+
+class Result(eqx.Module):
+    """As `Module` for private names. A user may pass a public method to a transformation, as a pytree."""
+
+    def __getattribute__(self, name: str) -> Any:
+        return (object if name.startswith("_") else eqx.Module).__getattribute__(self, name)
+
+
+Same = TypeVar("Same", bound=eqx.Module)
+
+
+def replaced(module: Same, **fields: Any) -> Same:
+    """A copy with other fields, several times quicker than `eqx.tree_at`."""
+    module = copy.copy(module)
+    for name, value in fields.items():
+        object.__setattr__(module, name, value)
+    return module
