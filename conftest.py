@@ -23,6 +23,11 @@ os.environ.setdefault("XLA_FLAGS", quick)
 
 
 @pytest.fixture(autouse=True)
+def _with_these_flags(monkeypatch):
+    monkeypatch.setattr("sbridge_jax._jax.programs.QUICK", {})
+
+
+@pytest.fixture(autouse=True)
 def _example_names(doctest_namespace):
     import sbridge_jax
 

@@ -23,7 +23,7 @@ from .._jax.module import Result
 from .._jax.series import Series
 from .._numerics.arrays import Scalar
 from .._numerics.compensated import Compensated
-from .._numerics.padding import matrix_resized, resized, sites_class, size_class
+from .._numerics.padding import matrix_resized, resized, site_classes, size_class
 from .._references.base import Unbalanced
 from .._references.laws import NO_GRID, Interval, SpatialLaw, path_law
 from .._solver.systems.base import Potentials
@@ -32,6 +32,9 @@ from .outside import announce_outside
 from .readouts import Timeline
 
 MAX_PLAN = 2**29
+_LARGEST_CUT = (
+    2**23
+)  # entries. Copying a larger plan out of its padding would double the memory that it needs
 
 
 class Start(NamedTuple):
@@ -138,8 +141,8 @@ class Bridge(Result):
     def _counted(self, shares: Any, i: int) -> Any:
         return self._vouch(shares if self.unbalanced is None else shares * self.unbalanced.totals[i])
 
-    def _log_total(self, i: int) -> Scalar | int:
-        return 0 if self.unbalanced is None else self.unbalanced.log_totals[i]
+    def _log_total(self, i: int) -> Any:
+        return np.zeros((), self.cost.dtype) if self.unbalanced is None else self.unbalanced.log_totals[i]
 
     def _closed(self, name: str) -> Any:
         if self.unbalanced is not None:
@@ -155,6 +158,8 @@ class Bridge(Result):
                 f"({gigabytes:.3g} GB), more than max_entries = {max_entries}. "
                 "Use push, pull or sample, which do not form it, or raise the limit: plan(max_entries=...)."
             )
+        if rows * columns > _LARGEST_CUT:
+            return as_arguments(self.intervals[i].resized(rows, columns), like=self.cost)
         return self._interval(i)
 
     def push(self, w: Any, i: int = 0) -> Float[Array, "..."]:
@@ -313,9 +318,9 @@ class Bridge(Result):
 
     @functools.cached_property
     def _in_classes(self) -> Timeline:
-        size = sites_class(max(snapshot.mass.size for snapshot in self.snapshots))
+        (size,) = site_classes([max(snapshot.mass.size for snapshot in self.snapshots)])
         snapshots = tuple(snapshot.resized(size) for snapshot in self.snapshots)
-        intervals = self.intervals.map_stacks(lambda stack: stack.resized(*map(sites_class, stack.shape)))
+        intervals = self.intervals.map_stacks(lambda stack: stack.resized(*site_classes(stack.shape)))
         return as_results(Timeline(snapshots, intervals, self.clock), like=self.cost)
 
     def _at_points(self, readout: Callable, t: Any, points: Any, *options: Any) -> Any:

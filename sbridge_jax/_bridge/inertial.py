@@ -11,8 +11,8 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from .._inputs.failures import Fault, Status, Verdict
 from .._inputs.snapshots import Cloud
 from .._inputs.times import locate, time_faults
-from .._jax import hardware
 from .._jax.alike import scan_alike
+from .._jax.programs import program
 from .._kernels.gaussian.entries import Points
 from .._kernels.hidden.base import States
 from .._numerics.arrays import Scalar, dot, einsum
@@ -119,8 +119,7 @@ def _positions(states: Any, weighted: bool) -> Any:
     return (states[0][0], states[1]) if weighted else states[0]
 
 
-@hardware.placed
-@jax.jit
+@program()
 def _velocity_moments(bridge: InertialBridge, t: Compensated) -> tuple[tuple[Array, Array], Verdict]:
     place = locate(bridge.clock, t)
     course, (mean, square) = bridge._timeline().laws.apply(
@@ -129,8 +128,7 @@ def _velocity_moments(bridge: InertialBridge, t: Compensated) -> tuple[tuple[Arr
     return (course + mean, square - jnp.outer(mean, mean)), Verdict.of(time_faults(place))
 
 
-@hardware.placed
-@jax.jit
+@program()
 def _mean_velocity(timeline: Timeline, t: Compensated, points: Cloud) -> tuple[Points, Verdict]:
     place = locate(timeline.clock, t)
     value = timeline.intervals.apply(
@@ -143,8 +141,7 @@ def _velocity_fault(velocities: Points) -> Fault:
     return Fault(~jnp.isfinite(velocities).all(), Status.invalid_points, "velocities holds NaN or inf.")
 
 
-@hardware.placed
-@jax.jit
+@program()
 def _phase_density(
     bridge: InertialBridge, t: Compensated, points: Cloud, velocities: Points
 ) -> tuple[Array, Verdict]:
@@ -162,8 +159,7 @@ def _phase_density(
     return jnp.where(place.at_snapshot, jnp.nan_to_num(observed) * given_site, between), Verdict.of(faults)
 
 
-@hardware.placed
-@jax.jit
+@program()
 def _control(
     bridge: InertialBridge, t: Compensated, points: Cloud, velocities: Points
 ) -> tuple[Points, Verdict]:
@@ -180,8 +176,7 @@ def _control(
     )
 
 
-@hardware.placed
-@jax.jit
+@program()
 def _action(bridge: InertialBridge) -> tuple[tuple[Action, Scalar], Verdict]:
     pairs = zip(bridge.intervals, bridge.snapshots, bridge.snapshots[1:], strict=False)
     parts, faults = zip(*(interval.law.entropies(start, end) for interval, start, end in pairs), strict=True)
@@ -195,8 +190,7 @@ def _action(bridge: InertialBridge) -> tuple[tuple[Action, Scalar], Verdict]:
     )
 
 
-@hardware.placed
-@eqx.filter_jit
+@program()
 def _sample(
     bridge: InertialBridge, key: PRNGKeyArray, num: int, times: Compensated, noise: bool, weighted: bool
 ) -> tuple[Any, Verdict]:

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
@@ -10,19 +9,19 @@ from jaxtyping import Array, PRNGKeyArray
 from .._inputs.failures import Fault, Status, Verdict
 from .._inputs.snapshots import as_series
 from .._inputs.times import Moment, Place, locate, time_faults
-from .._jax import control, hardware
+from .._jax import control
+from .._jax.programs import program
 from .._jax.series import Series
 from .._numerics.arrays import choose
 from .._numerics.compensated import Compensated
 from .._numerics.logs import log_mass
 from .._numerics.sampling import Draw, draw_many
 from .._references.laws import NO_TIMES, Interval, MarkovLaw, Trip
-from .readouts import Timeline
+from .readouts import Timeline, is_light
 from .weights import with_weights
 
 
-@hardware.placed
-@eqx.filter_jit
+@program(is_light)
 def sample_paths(
     timeline: Timeline, key: PRNGKeyArray, num: int, times: Compensated, weighted: bool
 ) -> tuple[Any, Verdict]:

@@ -1,9 +1,8 @@
 """The compiled bodies of `Bridge`'s methods. Each returns its value and a verdict on it."""
 
 import itertools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
@@ -11,7 +10,7 @@ from jaxtyping import Array, Float
 from .._inputs.failures import Fault, Status, Verdict
 from .._inputs.snapshots import Cloud, Grid, Snapshot, as_series
 from .._inputs.times import Moment, Place, locate, time_faults
-from .._jax import hardware
+from .._jax.programs import LIGHT_SITES, program
 from .._jax.series import Series
 from .._kernels.base import LogOperator
 from .._kernels.dense import Dense, plan_matrix
@@ -20,7 +19,8 @@ from .._numerics.arrays import Scalar, Vector, choose, dot
 from .._numerics.compensated import Compensated
 from .._numerics.logs import LOG_ZERO, log_mass
 from .._references.base import moments, rounded_away
-from .._references.laws import NO_TIMES, Interval, PathLaw
+from .._references.diffusion.killed_transition import KilledTransition
+from .._references.laws import NO_TIMES, Interval, PathLaw, Transition
 
 # Between snapshots a path's noise is narrower, and a value at one point averages no error away.
 _SHARPER = 0.2
@@ -46,27 +46,34 @@ class Timeline(NamedTuple):
         return as_series(self.snapshots).apply(lambda snapshot: snapshot.density(points), place.nearest)
 
 
-@jax.jit
+def is_light(source: Interval | Timeline, *_: Any) -> bool:
+    """As `Problem.is_light`."""
+    stacks = [source] if isinstance(source, Interval) else source.intervals.stacks
+    held = all(
+        isinstance(stack.law, Transition) and not isinstance(stack.law, KilledTransition) for stack in stacks
+    )
+    return held and max(max(stack.shape) for stack in stacks) <= LIGHT_SITES
+
+
+@program(is_light)
 def plan(interval: Interval, total: Scalar) -> Float[Array, "n m"]:
     log_kernel, ends = interval.log_matrix()
     return plan_matrix(log_kernel, *ends, total)
 
 
-@jax.jit
+@program(is_light)
 def log_plan(interval: Interval, log_total: Scalar) -> Float[Array, "n m"]:
     log_kernel, (f, g, a, b) = interval.log_matrix()
     value = log_kernel + (f[:, None] + g[None]) + (log_mass(a)[:, None] + log_mass(b)[None]) + log_total
     return jnp.where((a[:, None] > 0) & (b[None] > 0), value, -jnp.inf)
 
 
-@hardware.placed
-@jax.jit
+@program(is_light)
 def push(interval: Interval, weights: Float[Array, "n k"]) -> Float[Array, "m k"]:
     return interval.ends.b[:, None] * jax.vmap(interval.plan_operator().columns, 1, 1)(weights)
 
 
-@hardware.placed
-@jax.jit
+@program(is_light)
 def pull(interval: Interval, weights: Float[Array, "m k"]) -> Float[Array, "n k"]:
     return interval.ends.a[:, None] * jax.vmap(interval.plan_operator().rows, 1, 1)(weights)
 
@@ -87,8 +94,7 @@ def _mean_log(kernel: LogOperator, g: Vector, b: Vector, with_potential: bool) -
     return total, (given_row * values).sum(axis=1)
 
 
-@hardware.placed
-@jax.jit
+@program(is_light)
 def mean_action(interval: Interval) -> Scalar:
     transition = interval.law
     _, g, a, b = interval.ends
@@ -97,8 +103,7 @@ def mean_action(interval: Interval) -> Scalar:
     return dot(a, rows - transition.epsilon * mean) + dot(b, columns)
 
 
-@hardware.placed
-@jax.jit
+@program(is_light)
 def entropy(interval: Interval) -> Scalar:
     _, g, a, b = interval.ends
     total, mean = _mean_log(interval.law.kernel, g, b, with_potential=True)
@@ -110,7 +115,7 @@ def _gauge(interval: Interval) -> Scalar:
     return dot(interval.ends.b, interval.ends.g + interval.law.offsets[1] / interval.law.epsilon)
 
 
-@jax.jit
+@program(is_light)
 def log_factors(interval: Interval, log_total: Scalar) -> tuple[Vector, Vector]:
     transition, (f, g, a, b), _ = interval
     start = f + transition.offsets[0] / transition.epsilon + transition.log_normaliser() + _gauge(interval)
@@ -120,7 +125,7 @@ def log_factors(interval: Interval, log_total: Scalar) -> tuple[Vector, Vector]:
     )
 
 
-@jax.jit
+@program(is_light)
 def cross_entropy(timeline: Timeline, cost: Scalar) -> tuple[Scalar, Verdict]:
     """The part of `kl` that depends on the reference. It needs no cell volumes."""
     total = cost / timeline.intervals[0].law.epsilon
@@ -132,7 +137,7 @@ def cross_entropy(timeline: Timeline, cost: Scalar) -> tuple[Scalar, Verdict]:
     return total, Verdict.of(faults)
 
 
-@jax.jit
+@program(is_light)
 def kl(timeline: Timeline, cost: Scalar) -> tuple[Scalar, Verdict]:
     log_volumes = [timeline.intervals[0].law.view(end).log_volumes() for end in timeline.snapshots[1:]]
     total, verdict = cross_entropy(timeline, cost)
@@ -161,8 +166,7 @@ def inside(place: Place, at_limit: Array) -> Moment:
     return choose(at_limit, jax.tree.map(lambda part: jnp.full_like(part, 0.5), place.moment), place.moment)
 
 
-@hardware.placed
-@eqx.filter_jit
+@program(is_light)
 def density(
     timeline: Timeline, t: Compensated, points: Cloud, log: bool
 ) -> tuple[Float[Array, " k"], Verdict]:
@@ -183,8 +187,7 @@ def density(
     )
 
 
-@hardware.placed
-@eqx.filter_jit
+@program(is_light)
 def drift(
     timeline: Timeline, t: Compensated, points: Cloud, backward: bool
 ) -> tuple[Float[Array, "k d"], Verdict]:
@@ -202,8 +205,7 @@ def drift(
     )
 
 
-@hardware.placed
-@jax.jit
+@program(is_light)
 def log_factors_at(
     timeline: Timeline, t: Compensated, points: Cloud
 ) -> tuple[tuple[Vector, Vector], Verdict]:
@@ -221,8 +223,7 @@ def log_factors_at(
     return timeline.intervals.apply(both, place.interval), Verdict.of(faults)
 
 
-@hardware.placed
-@jax.jit
+@program(is_light)
 def marginal(timeline: Timeline, t: Compensated, grid: Grid) -> tuple[Float[Array, "..."], Verdict]:
     place = locate(timeline.clock, t)
     grid, faults = grid.checked_positions("grid")
@@ -235,8 +236,7 @@ def marginal(timeline: Timeline, t: Compensated, grid: Grid) -> tuple[Float[Arra
     return timeline.intervals.apply(on_interval, place.interval)
 
 
-@hardware.placed
-@jax.jit
+@program(is_light)
 def marginal_in_place(timeline: Timeline, t: Compensated) -> tuple[Float[Array, "..."], Verdict]:
     """The marginal on the support of snapshots that all have one shape."""
     place = locate(timeline.clock, t)

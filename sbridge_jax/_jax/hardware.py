@@ -1,8 +1,6 @@
 """What differs between a CPU, an accelerator and a mesh of devices. No result depends on it."""
 
-import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +8,6 @@ import numpy as np
 from jax import lax
 from jax.sharding import AbstractMesh, AxisType, NamedSharding
 from jaxtyping import Array
-
-from .eager import home
-
-Function = TypeVar("Function", bound=Callable)
 
 
 class Sizes(NamedTuple):
@@ -36,7 +30,7 @@ _INNER_ITERATIONS = 4  # half of these are wasted at the end of each stage
 
 def sizes() -> Sizes:
     """For the program that is being traced."""
-    return CPU if _platform() == "cpu" else ACCELERATOR
+    return CPU if platform() == "cpu" else ACCELERATOR
 
 
 def inner_iterations(terms: float | int) -> int:
@@ -55,26 +49,9 @@ def stored(*arrays: Array) -> tuple[Array, ...]:
     return tuple(lax.rem(jnp.stack(arrays), np.array(np.inf, arrays[0].dtype)))
 
 
-def _platform() -> str:
+def platform() -> str:
     device = jax.default_device.value
     return jax.default_backend() if device is None else getattr(device, "platform", device)
-
-
-def placed(jitted: Function) -> Function:
-    """Make a jitted function take its `sizes` from where its arguments are committed.
-
-    A trace cannot see where it will run. It can see the default device, which is also part of its cache key.
-    """
-
-    @functools.wraps(jitted)
-    def call(*arguments: Any) -> Any:
-        device = home(arguments)
-        if device is None or device.platform == _platform():
-            return jitted(*arguments)
-        with jax.default_device(device.platform):
-            return jitted(*arguments)
-
-    return call  # pyright: ignore[reportReturnType]
 
 
 def replicated(leaf: Any) -> Any:

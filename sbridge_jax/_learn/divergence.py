@@ -11,13 +11,14 @@ from jaxtyping import Array, Int
 
 from .._bridge.base import Start
 from .._inputs.failures import Fault, Status, Verdict
-from .._jax import control, hardware
+from .._jax import control
 from .._jax.alike import alike, map_alike
 from .._jax.batching import batch_max
 from .._jax.eager import as_arguments, is_eager, seen
 from .._jax.module import replaced
+from .._jax.programs import program
 from .._numerics.arrays import Flag, Scalar, choose
-from .._numerics.padding import sites_class
+from .._numerics.padding import site_classes
 from .._references.markov import Markov
 from .._solve.grouping import reference_in_classes
 from .._solve.problem import Problem, as_problem
@@ -31,7 +32,6 @@ from .._solver.stopping import Settings
 from .._solver.systems.base import System
 from .._solver.systems.pair import Pair
 
-_ALIKE = 1.25  # sizes within this factor are padded to one
 _ROUNDINGS = 4  # of a mass, on its way to a probability
 
 
@@ -126,8 +126,7 @@ def _in_classes(problem: Problem) -> Problem:
     """Padded as a solve of a against a, a against b and b against b would be."""
     a, b = problem.snapshots
     n, m = a.mass.size, b.mass.size
-    # Self terms of one size compile one loop.
-    rows, columns = map(sites_class, [max(n, m)] * 2 if max(n, m) <= _ALIKE * min(n, m) else (n, m))
+    rows, columns = site_classes((n, m))
     reference = reference_in_classes(problem, [(n, n, m, m)], [(rows, rows, columns, columns)])
     if reference is None:
         return problem
@@ -135,8 +134,7 @@ def _in_classes(problem: Problem) -> Problem:
     return as_arguments(padded, like=problem)
 
 
-@hardware.placed
-@eqx.filter_jit
+@program(lambda problem, *_: problem.is_light)
 def _divergence(
     problem: Problem,
     settings: Settings,

@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,7 +14,7 @@ from jaxtyping import Array, Float
 from .._bridge.base import Bridge
 from .._inputs.failures import Verdict
 from .._inputs.limits import TooLarge
-from .._jax import hardware
+from .._jax.programs import program
 from .._jax.series import Series
 from .._numerics.arrays import Scalar, dot
 from .._solve.join import solve_problem
@@ -26,7 +25,7 @@ from .chart import Chart, Coordinates
 from .evidence.base import Evidence
 from .search import Point
 
-# Of machine epsilon: 0.02 in float32, where the error is then about 1e-4 from rounding and from the curve alike.
+# Of machine epsilon. In float32 that is 0.02, at which rounding and the curve each leave an error of 1e-4.
 _NUDGE_POWER = 1 / 4
 
 
@@ -116,8 +115,7 @@ def pose(problem: Problem, evidence: Any, where: Callable[[Any], Any], tol: Any)
     return Objective(problem, settings, chart, evidence, shares), float(sizes.sum())
 
 
-@hardware.placed
-@eqx.filter_jit
+@program(lambda _, objective, *__: objective.problem.is_light)
 def _evaluate(
     coordinates: Coordinates, objective: Objective, starts: Series, slope: bool
 ) -> tuple[tuple[Scalar, Bridge], Coordinates]:

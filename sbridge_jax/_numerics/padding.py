@@ -19,6 +19,7 @@ _CLASSES = 9, 11, 14
 _WIDEST_GAP = 2048  # between two classes. Past it, a solve takes longer than its compilation
 _FEW_SITES = 288  # up to this many, a call's own overhead hides the padding
 _FEWEST_SITES = 72
+_ALIKE = 1.12  # snapshots within this factor of each other share a class
 
 # Problems share one size if that multiplies their pairs of sites by at most this, or adds only a few.
 _MOST_WASTE = 4
@@ -34,8 +35,14 @@ def size_class(size: int) -> int:
     return min(rounded, _WIDEST_GAP * math.ceil(size / _WIDEST_GAP))
 
 
-def sites_class(size: int) -> int:
-    """`size_class` for a snapshot, where a new class costs seconds."""
+def site_classes(sizes: Sequence[int]) -> tuple[int, ...]:
+    """`size_class` for snapshots that are solved together, where each new combination costs seconds."""
+    if max(sizes) <= _ALIKE * min(sizes):
+        sizes = [max(sizes)] * len(sizes)
+    return tuple(map(_sites_class, sizes))
+
+
+def _sites_class(size: int) -> int:
     if size > _FEW_SITES:
         return size_class(size)
     return _FEWEST_SITES << ((size - 1) // _FEWEST_SITES).bit_length()

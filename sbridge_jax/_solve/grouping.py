@@ -8,7 +8,7 @@ from .._bridge.base import Start
 from .._inputs.snapshots import stack_of
 from .._jax.series import Members, Series, grouped, shape_of, stacked
 from .._kernels.gaussian.choice import starts_to_stream
-from .._numerics.padding import shared_shapes, sites_class
+from .._numerics.padding import shared_shapes, site_classes
 from .._references.base import Reference, Shape
 from .problem import Problem
 
@@ -42,7 +42,7 @@ class Grouping(NamedTuple):
 
     def in_classes(self, problem: Problem) -> "Grouping":
         """With more padding, so that problems of about this size share a program too."""
-        classes = tuple(tuple(map(sites_class, sizes)) for sizes in self.sizes)
+        classes = tuple(map(site_classes, self.sizes))
         uneven_chain = len(self.sizes[0]) > 2 and len(set(self.sizes[0])) > 1
         reference = None if uneven_chain else reference_in_classes(problem, self.sizes, classes)
         return self if reference is None else Grouping(self.members, classes, reference)

@@ -4,7 +4,6 @@ import functools
 import operator
 from typing import Any
 
-import equinox as eqx
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
@@ -15,9 +14,9 @@ from .._bridge.markov import MarkovBridge
 from .._inputs.failures import Verdict
 from .._inputs.snapshots import Snapshot
 from .._inputs.times import durations
-from .._jax import hardware
 from .._jax.eager import as_arguments, as_results, is_eager
 from .._jax.module import replaced
+from .._jax.programs import program
 from .._jax.series import Members, Series
 from .._numerics.padding import resized
 from .._references.base import Segment, Unbalanced
@@ -29,7 +28,6 @@ from .problem import Problem, checked_snapshots
 from .task import Outcome, Task
 
 
-@hardware.placed
 def solve_problem(
     problem: Problem, settings: Settings, starts: Series | None, throw: bool
 ) -> tuple[Bridge, Verdict]:
@@ -45,11 +43,12 @@ def solve_problem(
     segments = grouping.snapshots(problem).zip(grouping.starts(starts))
     rest = problem._replace(snapshots=(), names=(), reference=grouping.reference)
     arguments = as_arguments((rest, segments), like=(problem, starts))
-    bridge, verdict, _ = _solve_segments(*arguments, replaced(settings, eager=True), invalid, throw)
+    solve = _solve_quickly if problem.is_light else _solve_thoroughly
+    bridge, verdict, _ = solve(*arguments, replaced(settings, eager=True), invalid, throw)
     return as_results(_unpadded(bridge, problem, least), like=bridge.cost), verdict
 
 
-@eqx.filter_jit
+@program()
 def _solve_traced(
     problem: Problem, settings: Settings, starts: Series | None, throw: bool
 ) -> tuple[Bridge, Verdict]:
@@ -105,7 +104,8 @@ def _solved(
     return _bridge(problem, outcomes, verdict, throw), verdict, snapshots
 
 
-_solve_segments = eqx.filter_jit(_solved)
+_solve_thoroughly = program()(_solved)
+_solve_quickly = program(lambda *_: True)(_solved)
 
 
 def _first_named(verdicts: Verdict, names: list[tuple[str, ...]]) -> Verdict:

@@ -18,6 +18,7 @@ from .._jax.batching import varies_alone
 from .._jax.eager import as_array, as_results, held, is_eager, seen
 from .._jax.hardware import replicated
 from .._jax.module import replaced
+from .._jax.programs import LIGHT_SITES, program
 from .._numerics.arrays import Scalar
 from .._numerics.compensated import Compensated
 from .._references.base import Reference, Segment
@@ -42,6 +43,11 @@ class Problem(NamedTuple):
         problem = self.checked()[0] if is_eager(self) else _repaired(self)
         steps = as_array(durations(jax.tree.map(held, problem.times)))
         return self._replace(sizes=problem.reference.choose_sizes(problem.snapshots, steps, spare))
+
+    @property
+    def is_light(self) -> bool:
+        """Whether a solve takes far less time than its compilation."""
+        return not self.reference.has_sizes and max(each.mass.size for each in self.snapshots) <= LIGHT_SITES
 
     @property
     def segment_length(self) -> int:
@@ -84,7 +90,7 @@ def checked_snapshots(
     return tuple(each for each, _ in results), [fault for _, faults in results for fault in faults]
 
 
-@eqx.filter_jit
+@program()
 def _repaired(problem: Problem) -> Problem:
     return problem.checked()[0]
 

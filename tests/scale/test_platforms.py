@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 
 from sbridge_jax._jax import hardware
+from sbridge_jax._jax.programs import program
 
 
 def test_sizes_follow_the_arrays_and_not_the_default_back_end(monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    dense = hardware.placed(jax.jit(lambda x: x * hardware.sizes().dense))
+    dense = program()(lambda x: x * hardware.sizes().dense)
     one = jnp.ones(())
     assert dense(one) == hardware.ACCELERATOR.dense
     assert dense(jax.device_put(one, jax.devices("cpu")[0])) == hardware.CPU.dense
