@@ -254,11 +254,11 @@ class Bridge(Result):
 
     def density(self, t: Any, points: Any) -> Float[Array, " k"]:
         """The probability density at `points` of shape `(k, d)`. At a `Grid`'s own time, its cells'."""
-        return self._at_points(readouts.density, t, points, False)
+        return self._at_points(readouts.density, t, points, log=False)
 
     def log_density(self, t: Any, points: Any) -> Float[Array, " k"]:
         """The logarithm of `density`, also where that underflows."""
-        return self._at_points(readouts.density, t, points, True)
+        return self._at_points(readouts.density, t, points, log=True)
 
     @abc.abstractmethod
     def drift(self, t: Any, points: Any) -> Float[Array, "k d"]:
@@ -323,12 +323,12 @@ class Bridge(Result):
         intervals = self.intervals.map_stacks(lambda stack: stack.resized(*site_classes(stack.shape)))
         return as_results(Timeline(snapshots, intervals, self.clock), like=self.cost)
 
-    def _at_points(self, readout: Callable, t: Any, points: Any, *options: Any) -> Any:
+    def _at_points(self, readout: Callable, t: Any, points: Any, **options: bool) -> Any:
         time, cloud = self._time(t), self._points(points)
         count = len(cloud.mass)
         if is_eager((self.intervals, time, cloud)):
             cloud = cloud.resized(size_class(count))
-        found = readout(self._padded_timeline(time, cloud), time, cloud, *options)
+        found = readout(self._padded_timeline(time, cloud), time, cloud, **options)
         return self._first_rows(self._settle(*found), count)
 
     def _first_rows(self, value: Tree, count: int) -> Tree:

@@ -22,7 +22,7 @@ from .._numerics.sampling import draw_many
 from .._references.inertial import splines
 from .._references.inertial.base import Hidden
 from .base import Bridge
-from .readouts import Timeline, inside, point_faults
+from .readouts import Timeline, inside, point_faults, readout
 from .weights import with_weights
 
 _NO_FACTORS = "An inertial bridge's factors depend on the velocity. Use phase_density or control."
@@ -49,7 +49,7 @@ class InertialBridge(Bridge):
 
     def velocity_moments(self, t: Any) -> tuple[Float[Array, " d"], Float[Array, "d d"]]:
         """The mean and the covariance of the velocity at time `t`."""
-        return self._settle(*_velocity_moments(self._single(), self._time(t)))
+        return self._settle(*_velocity_moments(self._timeline(), self._time(t)))
 
     def mean_velocity(self, t: Any, points: Any) -> Points:
         """The mean velocity of the particles at `points`. At a snapshot, of those at the nearest site."""
@@ -63,11 +63,13 @@ class InertialBridge(Bridge):
 
     def phase_density(self, t: Any, points: Any, velocities: Any) -> Float[Array, " k"]:
         """The density μ(t, x, v) at `points` and `velocities`, both of shape `(k, d)`."""
-        return self._settle(*_phase_density(self._single(), self._time(t), *self._states(points, velocities)))
+        return self._settle(
+            *_phase_density(self._timeline(), self._time(t), *self._states(points, velocities))
+        )
 
     def control(self, t: Any, points: Any, velocities: Any) -> Points:
         """The acceleration a(t, x, v) = ε∇ᵥ log φ that steers the particles: dV = a dt + √ε dW."""
-        return self._settle(*_control(self._single(), self._time(t), *self._states(points, velocities)))
+        return self._settle(*_control(self._timeline(), self._time(t), *self._states(points, velocities)))
 
     @property
     def action(self) -> Action:
@@ -119,16 +121,16 @@ def _positions(states: Any, weighted: bool) -> Any:
     return (states[0][0], states[1]) if weighted else states[0]
 
 
-@program()
-def _velocity_moments(bridge: InertialBridge, t: Compensated) -> tuple[tuple[Array, Array], Verdict]:
-    place = locate(bridge.clock, t)
-    course, (mean, square) = bridge._timeline().laws.apply(
+@readout
+def _velocity_moments(timeline: Timeline, t: Compensated) -> tuple[tuple[Array, Array], Verdict]:
+    place = locate(timeline.clock, t)
+    course, (mean, square) = timeline.laws.apply(
         lambda law: (law.course.at(place.moment)[1], law.velocity_sums(place.moment)), place.interval
     )
     return (course + mean, square - jnp.outer(mean, mean)), Verdict.of(time_faults(place))
 
 
-@program()
+@readout
 def _mean_velocity(timeline: Timeline, t: Compensated, points: Cloud) -> tuple[Points, Verdict]:
     place = locate(timeline.clock, t)
     value = timeline.intervals.apply(
@@ -141,39 +143,35 @@ def _velocity_fault(velocities: Points) -> Fault:
     return Fault(~jnp.isfinite(velocities).all(), Status.invalid_points, "velocities holds NaN or inf.")
 
 
-@program()
+@readout
 def _phase_density(
-    bridge: InertialBridge, t: Compensated, points: Cloud, velocities: Points
+    timeline: Timeline, t: Compensated, points: Cloud, velocities: Points
 ) -> tuple[Array, Verdict]:
-    place = locate(bridge.clock, t)
+    place = locate(timeline.clock, t)
 
     def both(law: Any) -> tuple[Array, Array]:
         between = law.log_phase_density(inside(place, place.at_snapshot), points, velocities)
         return jnp.exp(between), jnp.exp(law.log_velocity_law(place.moment, points, velocities))
 
-    between, given_site = bridge._timeline().laws.apply(both, place.interval)
-    observed = bridge._timeline().observed_density(place, points)
+    between, given_site = timeline.laws.apply(both, place.interval)
+    observed = timeline.observed_density(place, points)
     message = "A Cloud has no density: t must lie strictly between the snapshots' times."
     singular = Fault(place.at_snapshot & jnp.isnan(observed).any(), Status.invalid_times, message)
-    faults = [*point_faults(bridge._timeline(), place, points), _velocity_fault(velocities), singular]
+    faults = [*point_faults(timeline, place, points), _velocity_fault(velocities), singular]
     return jnp.where(place.at_snapshot, jnp.nan_to_num(observed) * given_site, between), Verdict.of(faults)
 
 
-@program()
-def _control(
-    bridge: InertialBridge, t: Compensated, points: Cloud, velocities: Points
-) -> tuple[Points, Verdict]:
-    place = locate(bridge.clock, t)
+@readout
+def _control(timeline: Timeline, t: Compensated, points: Cloud, velocities: Points) -> tuple[Points, Verdict]:
+    place = locate(timeline.clock, t)
     last = place.moment.remaining == 0
-    value = bridge._timeline().laws.apply(
+    value = timeline.laws.apply(
         lambda law: law.control(inside(place, last), points, velocities), place.interval
     )
     singular = Fault(
         last, Status.invalid_times, "The control is singular at the last snapshot: t must not be its time."
     )
-    return value, Verdict.of(
-        [*point_faults(bridge._timeline(), place, points), _velocity_fault(velocities), singular]
-    )
+    return value, Verdict.of([*point_faults(timeline, place, points), _velocity_fault(velocities), singular])
 
 
 @program()

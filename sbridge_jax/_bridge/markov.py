@@ -30,10 +30,10 @@ class MarkovBridge(Bridge):
         return self._at_points(readouts.log_factors_at, t, points)
 
     def drift(self, t: Any, points: Any) -> Float[Array, "k d"]:
-        return self._at_points(readouts.drift, t, points, False)
+        return self._at_points(readouts.drift, t, points, backward=False)
 
     def backward_drift(self, t: Any, points: Any) -> Float[Array, "k d"]:
-        return self._at_points(readouts.drift, t, points, True)
+        return self._at_points(readouts.drift, t, points, backward=True)
 
     def sample(self, key: PRNGKeyArray, num: Any, times: Any = None, *, weighted: bool = False) -> Any:
         if self.unbalanced and self.unbalanced.deaths and len(self.intervals) > 1:

@@ -1,6 +1,8 @@
 """The compiled bodies of `Bridge`'s methods. Each returns its value and a verdict on it."""
 
+import functools
 import itertools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,7 +12,8 @@ from jaxtyping import Array, Float
 from .._inputs.failures import Fault, Status, Verdict
 from .._inputs.snapshots import Cloud, Grid, Snapshot, as_series
 from .._inputs.times import Moment, Place, locate, time_faults
-from .._jax.programs import LIGHT_SITES, program
+from .._jax.programs import LIGHT_SITES, Function, program
+from .._jax.rules import values_apart
 from .._jax.series import Series
 from .._kernels.base import LogOperator
 from .._kernels.dense import Dense, plan_matrix
@@ -46,13 +49,34 @@ class Timeline(NamedTuple):
         return as_series(self.snapshots).apply(lambda snapshot: snapshot.density(points), place.nearest)
 
 
+def _stacks(source: Interval | Timeline) -> Sequence[Interval]:
+    return [source] if isinstance(source, Interval) else source.intervals.stacks
+
+
 def is_light(source: Interval | Timeline, *_: Any) -> bool:
     """As `Problem.is_light`."""
-    stacks = [source] if isinstance(source, Interval) else source.intervals.stacks
+    stacks = _stacks(source)
     held = all(
         isinstance(stack.law, Transition) and not isinstance(stack.law, KilledTransition) for stack in stacks
     )
     return held and max(max(stack.shape) for stack in stacks) <= LIGHT_SITES
+
+
+def readout(function: Function) -> Function:
+    """Compile a readout of an interval or a timeline. Its options come by keyword."""
+
+    @program(is_light)
+    def compiled(source: Interval | Timeline, arguments: tuple, options: dict[str, bool]) -> Any:
+        bound = functools.partial(function, **options)
+        # A kernel that is held has no quicker form for values alone.
+        held = all(stack.steady is not None for stack in _stacks(source))
+        return (bound if held else values_apart(bound))(source, *arguments)
+
+    @functools.wraps(function)
+    def call(source: Interval | Timeline, *arguments: Any, **options: bool) -> Any:
+        return compiled(source, arguments, options)
+
+    return call  # pyright: ignore[reportReturnType]
 
 
 @program(is_light)
@@ -68,12 +92,12 @@ def log_plan(interval: Interval, log_total: Scalar) -> Float[Array, "n m"]:
     return jnp.where((a[:, None] > 0) & (b[None] > 0), value, -jnp.inf)
 
 
-@program(is_light)
+@readout
 def push(interval: Interval, weights: Float[Array, "n k"]) -> Float[Array, "m k"]:
     return interval.ends.b[:, None] * jax.vmap(interval.plan_operator().columns, 1, 1)(weights)
 
 
-@program(is_light)
+@readout
 def pull(interval: Interval, weights: Float[Array, "m k"]) -> Float[Array, "n k"]:
     return interval.ends.a[:, None] * jax.vmap(interval.plan_operator().rows, 1, 1)(weights)
 
@@ -94,7 +118,7 @@ def _mean_log(kernel: LogOperator, g: Vector, b: Vector, with_potential: bool) -
     return total, (given_row * values).sum(axis=1)
 
 
-@program(is_light)
+@readout
 def mean_action(interval: Interval) -> Scalar:
     transition = interval.law
     _, g, a, b = interval.ends
@@ -103,7 +127,7 @@ def mean_action(interval: Interval) -> Scalar:
     return dot(a, rows - transition.epsilon * mean) + dot(b, columns)
 
 
-@program(is_light)
+@readout
 def entropy(interval: Interval) -> Scalar:
     _, g, a, b = interval.ends
     total, mean = _mean_log(interval.law.kernel, g, b, with_potential=True)
@@ -166,7 +190,7 @@ def inside(place: Place, at_limit: Array) -> Moment:
     return choose(at_limit, jax.tree.map(lambda part: jnp.full_like(part, 0.5), place.moment), place.moment)
 
 
-@program(is_light)
+@readout
 def density(
     timeline: Timeline, t: Compensated, points: Cloud, log: bool
 ) -> tuple[Float[Array, " k"], Verdict]:
@@ -187,7 +211,7 @@ def density(
     )
 
 
-@program(is_light)
+@readout
 def drift(
     timeline: Timeline, t: Compensated, points: Cloud, backward: bool
 ) -> tuple[Float[Array, "k d"], Verdict]:
@@ -205,7 +229,7 @@ def drift(
     )
 
 
-@program(is_light)
+@readout
 def log_factors_at(
     timeline: Timeline, t: Compensated, points: Cloud
 ) -> tuple[tuple[Vector, Vector], Verdict]:
@@ -223,7 +247,7 @@ def log_factors_at(
     return timeline.intervals.apply(both, place.interval), Verdict.of(faults)
 
 
-@program(is_light)
+@readout
 def marginal(timeline: Timeline, t: Compensated, grid: Grid) -> tuple[Float[Array, "..."], Verdict]:
     place = locate(timeline.clock, t)
     grid, faults = grid.checked_positions("grid")
@@ -236,7 +260,7 @@ def marginal(timeline: Timeline, t: Compensated, grid: Grid) -> tuple[Float[Arra
     return timeline.intervals.apply(on_interval, place.interval)
 
 
-@program(is_light)
+@readout
 def marginal_in_place(timeline: Timeline, t: Compensated) -> tuple[Float[Array, "..."], Verdict]:
     """The marginal on the support of snapshots that all have one shape."""
     place = locate(timeline.clock, t)

@@ -33,3 +33,22 @@ def differentiated_by(rule: Callable[[tuple, tuple], Any]) -> Callable[[Callable
         return functools.wraps(function)(kept)
 
     return decorate
+
+
+_VALUES_ONLY = jax.make_user_context(False)  # a part of the key of every cache of traces
+
+
+def may_be_differentiated() -> bool:
+    """Whether a caller's derivative may pass through what is being traced. See `values_apart`."""
+    return not _VALUES_ONLY.value
+
+
+def values_apart(function: Callable) -> Callable:
+    """A function of array pytrees, traced once for its values alone and again for any derivative."""
+
+    @differentiated_by(functools.partial(eqx.filter_jvp, function))
+    def values(*arguments: Any) -> Any:
+        with _VALUES_ONLY(True):
+            return function(*arguments)
+
+    return values

@@ -10,13 +10,14 @@ from jaxtyping import Array
 
 from .._jax import control
 from .._jax.batching import batch_max
-from .._jax.rules import differentiated_by
+from .._jax.rules import differentiated_by, may_be_differentiated
 from .._numerics.logs import LOG_ZERO, headroom, log_mass
 
 
 def with_mass(log_sum: Partial, potential: Array, mass: Array) -> Array:
     """`log_sum(potential + log(mass))`, for a `log_sum` that is the log of a linear map of exponentials."""
-    return _and_empty_cells(log_sum, potential, mass, log_sum(potential + log_mass(mass)))
+    occupied = log_sum(potential + log_mass(mass))
+    return _and_empty_cells(log_sum, potential, mass, occupied) if may_be_differentiated() else occupied
 
 
 def _empty_cell_term(log_sum: Partial, potential: Array, mass: Array, occupied: Array) -> Array:

@@ -173,11 +173,11 @@ def _divergence(
         mean = sum(terms[0].solution.whole()) / 2
         symmetric = terms[0].solution._replace(potentials=(mean, mean), anchors=(jnp.zeros_like(mean),) * 2)
         solution = choose(settled, symmetric, solution)
-    outcomes = [across.outcome(settings, solution, settled, throw)]
+    outcomes = [across.outcome(settings, solution, settled, throw, cost_only=True)]
     value = outcomes[0].solved.cost
     verdict = invalid.followed_by(outcomes[0].verdict)
     for task, term in zip(selves, terms, strict=True):
-        outcomes.append(task.outcome(settings, term.solution, term.symmetric, throw))
+        outcomes.append(task.outcome(settings, term.solution, term.symmetric, throw, cost_only=True))
         value -= outcomes[-1].solved.cost / 2
         verdict = verdict.followed_by(outcomes[-1].verdict)
     if problem.penalties:

@@ -27,6 +27,8 @@ from .search import Point
 
 # Of machine epsilon. In float32 that is 0.02, at which rounding and the curve each leave an error of 1e-4.
 _NUDGE_POWER = 1 / 4
+_TOO_LONG = 3  # times the nudge that the curvature calls for, which would leave ten times that error
+_MOST_SHRINKS = 4
 
 
 class Objective(NamedTuple):
@@ -83,16 +85,32 @@ class Objective(NamedTuple):
 
         Where a change of the parameters changes no bridge it is still singular, to second order in rounding.
         """
-        nudge = float(jnp.finfo(self.problem.dtype).eps) ** _NUDGE_POWER
-        nudges = nudge * np.where(self.chart.logarithmic, 1, np.maximum(1, np.abs(point.coordinates)))
+        share = float(jnp.finfo(self.problem.dtype).eps) ** _NUDGE_POWER
+        scales = np.where(self.chart.logarithmic, 1, np.maximum(1, np.abs(point.coordinates)))
 
-        def gradient(move: np.ndarray) -> np.ndarray:
-            there = self.evaluate(point.coordinates + move, point.warm, slope=True)[1]
-            return there.gradient.astype(float) if there.loss < math.inf else np.full(len(move), np.nan)
+        def row(index: int) -> np.ndarray:
+            nudge = share * scales[index]
+            slopes = self._slopes(point, index, nudge)
+            # A start that was far off makes a coordinate's unit far larger than the scale of the curve.
+            for _ in range(_MOST_SHRINKS):
+                if not nudge**2 * abs(slopes[index]) > (_TOO_LONG * share) ** 2:
+                    break
+                nudge = share / math.sqrt(abs(slopes[index]))
+                slopes = self._slopes(point, index, nudge)
+            return slopes
 
-        return np.stack([gradient(move) - gradient(-move) for move in np.diag(nudges)]) / (
-            2 * nudges[:, None]
+        return np.stack(list(map(row, range(len(scales)))))
+
+    def _slopes(self, point: Point, index: int, nudge: float) -> np.ndarray:
+        """Of the gradient along one coordinate: from one side if a solve fails on the other, or else NaN."""
+        move = nudge * (np.arange(len(point.gradient)) == index)
+        trials = (
+            self.evaluate(point.coordinates + sign * move, point.warm, slope=True)[1] for sign in (-1, 1)
         )
+        low, high = (trial if trial.loss < math.inf else point for trial in trials)
+        if low is high:
+            return np.full(len(move), np.nan)
+        return (high.gradient.astype(float) - low.gradient) / (high.coordinates - low.coordinates)[index]
 
 
 def pose(problem: Problem, evidence: Any, where: Callable[[Any], Any], tol: Any) -> tuple[Objective, float]:

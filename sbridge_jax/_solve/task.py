@@ -54,8 +54,13 @@ class Task(NamedTuple):
             warm = lax.stop_gradient(tuple((part * ratio).astype(dtype) for part in start.potentials))
         return solve_system(*self.for_loop(settings), warm)
 
-    def outcome(self, settings: Settings, solution: Solution, settled: Flag, throw: bool) -> Outcome:
-        """The loop's answer, given its derivatives and read. `settled` is `FixedPoint`'s."""
+    def outcome(
+        self, settings: Settings, solution: Solution, settled: Flag, throw: bool, cost_only: bool = False
+    ) -> Outcome:
+        """The loop's answer, given its derivatives and read. `settled` is `FixedPoint`'s.
+
+        With `cost_only` nothing else has a derivative, and so less is traced.
+        """
         system, temperature, _, read = self.posed
         system = system.anchored_at(solution.anchors)
         verdict = self.ill_posed.then(status_faults(solution.status))
@@ -68,7 +73,7 @@ class Task(NamedTuple):
             thorough=settings.thorough,
             throw=throw,
         )
-        potentials = implicit_potentials(system, fixed_point)
+        potentials = solution.potentials if cost_only else implicit_potentials(system, fixed_point)
         solved = read(system, potentials, optimal_value(system, fixed_point))
         for law, ends, _ in lax.stop_gradient(solved.intervals):
             verdict = verdict.then(law.doubts(ends))

@@ -150,7 +150,8 @@ def test_readouts_refuse_what_has_no_answer(suburbs):
     for call, message in [
         (lambda: suburbs.marginal(1.01), "t is outside"),
         (lambda: suburbs.marginal(np.nan), "t is outside"),
-        (lambda: suburbs.marginal([0.1, 0.2]), "t must be a scalar"),
+        (lambda: suburbs.density([0.1, 0.2], X), "t must be a scalar"),
+        (lambda: suburbs.marginal([0.1, 1.2]), "t is outside"),
         (lambda: suburbs.drift(1.0, X), "singular at the last"),
         (lambda: suburbs.density(0.5, [np.nan]), "points holds NaN"),
         (lambda: suburbs.density(0.5, np.ones((4, 2))), "points has dimension 2"),

@@ -1,5 +1,8 @@
 """Inputs that merging sites could mishandle, at sizes where a solve starts from a coarse problem."""
 
+import functools
+
+import jax
 import numpy as np
 import pytest
 
@@ -61,7 +64,7 @@ def test_a_coarse_start_happens(kind, streaming):
         streaming()
 
     def first_error(method):
-        bridge = sb.solve(snapshots, sb.Brownian(epsilon), method=method, history=True, max_steps=200)
-        return bridge.history[0, 1]
+        solve = functools.partial(sb.solve, method=method, history=True, max_steps=200)
+        return jax.jit(solve)(snapshots, sb.Brownian(epsilon)).history[0, 1]
 
     assert first_error(sb.LBFGS()) < first_error(sb.LBFGS(anneal=False)) / 5

@@ -66,14 +66,15 @@ def _lifted_exp(exponent: Array) -> Array:
 
 def first_exact(x: Axis, y: Axis, options: Sequence[Counts]) -> Count:
     """The index of the first of `options` whose blocks are narrow enough. The last must be."""
-    gaps = _widest_gap(x) * _widest_gap(y)
-    # The product of the two blocks' half widths, in gaps. It falls from each option to the next.
-    spans = [(-(-len(x) // p) - 1) * (-(-len(y) // q) - 1) / 4 for p, q in options[:-1]]
-    return batch_max(sum((gaps * span > headroom(x.dtype) for span in spans), jnp.int32(0)))
+    # The product of the two blocks' half widths. It falls from each option to the next.
+    spans = [_half_width(x, p) * _half_width(y, q) for p, q in options[:-1]]
+    return batch_max(sum((span > headroom(x.dtype) for span in spans), jnp.int32(0)))
 
 
-def _widest_gap(axis: Axis) -> Scalar:
-    return largest(jnp.abs(jnp.diff(axis, append=axis[-1:])))
+def _half_width(axis: Axis, count: int) -> Scalar:
+    """Of the widest of `count` blocks."""
+    blocks = in_runs(axis, -(-len(axis) // count))
+    return largest(jnp.abs(blocks[:, -1] - blocks[:, 0])) / 2
 
 
 @functools.partial(jax.jit, static_argnames="options")

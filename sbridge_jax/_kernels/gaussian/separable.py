@@ -17,6 +17,7 @@ from ..._inputs.sites import Lattice
 from ..._jax import control, hardware
 from ..._jax.alike import alike, scan_alike
 from ..._jax.batching import batch_max
+from ..._jax.rules import may_be_differentiated
 from ..._jax.series import stacked
 from ..._numerics.arrays import Count, Flag, Scalar, Vector
 from ..._numerics.logs import log_mass, unit_mass
@@ -90,7 +91,9 @@ class Separable(Gaussian):
         return Separable(self.y, self.x, self.block)
 
     def plan_operator(self, f: Vector, g: Vector, a: Vector, b: Vector) -> PlanOperator:
-        return plan_by_log_apply(self, f, g, a, b)
+        if may_be_differentiated():
+            return plan_by_log_apply(self, f, g, a, b)
+        return self.sweeper(shared=False).plan_operator(f, g, a, b)
 
     def variants(self) -> Variants:
         if not hardware.sizes().waits_for_host:
@@ -98,7 +101,7 @@ class Separable(Gaussian):
         blocks = _usable(self, _BLOCKS)
         return Variants(_first_exact(self, blocks), tuple(Separable(self.x, self.y, each) for each in blocks))
 
-    def sweeper(self, shared: bool) -> Sweeper:
+    def sweeper(self, shared: bool) -> "AxisByAxis":
         return AxisByAxis(self, few_terms=not shared and _pass_terms(self) <= _FEW_TERMS)
 
     def draw(self, key: PRNGKeyArray, rows: Int[Array, " num"], log_weight: Float[Array, " m"]) -> Draw:
@@ -194,14 +197,25 @@ class AxisByAxis(Sweeper):
         columns, column_ratios = self._one_way(self.kernel.transpose(), g, f, b, a)
         return PlanOperator.of(rows, columns, (row_ratios, column_ratios))
 
+    def log_sum(self, log_weight: Vector) -> Vector:
+        """As `Separable.log_sum`."""
+        if not self._tries_plain:
+            return self._exact_sum(self.kernel, log_weight)
+        log_sums, underflows = _plain_sum(_axes(self.kernel, plain=True), log_weight)
+        return control.cond(
+            batch_max(underflows), lambda: self._exact_sum(self.kernel, log_weight), lambda: log_sums
+        )
+
+    def _exact_sum(self, kernel: Separable, log_weight: Vector) -> Vector:
+        blocks = (1,) if self.few_terms else _MEAN_BLOCKS
+        return _along_axes(_axes(kernel), _exact_pass(blocks), log_weight)[-1]
+
     def _one_way(
         self, kernel: Separable, f: Vector, g: Vector, a: Vector, b: Vector
     ) -> tuple[Callable, Vector]:
         log_weight = g + log_mass(b)
 
-        def exact_sum(log_weight: Vector) -> Vector:
-            blocks = (1,) if self.few_terms else _MEAN_BLOCKS
-            return _along_axes(_axes(kernel), _exact_pass(blocks), log_weight)[-1]
+        exact_sum = functools.partial(self._exact_sum, kernel)
 
         def exact_mean(values: Vector) -> Vector:
             return jax.jvp(exact_sum, (log_weight,), (values,))[1]

@@ -23,6 +23,7 @@ from ..._jax.module import Module, replaced
 from ..._kernels.gaussian.base import Gaussian
 from ..._kernels.gaussian.choice import gaussian, if_held
 from ..._kernels.gaussian.entries import log_gaussian
+from ..._kernels.gaussian.once import log_apply
 from ..._numerics.arrays import Scalar, Vector, dot
 from ..._numerics.compensated import Compensated, affine
 from ..._numerics.logs import reach
@@ -232,13 +233,11 @@ class _Motion(Module):
         covariance = dot(dot(kept, before.covariance), kept.T) + dot(dot(gain, after.covariance), gain.T)
         return Blend(dot(kept, before.transition), gain, self.epsilon * covariance)
 
-    def transition(self, flow: _Flow, x: Sites, y: Sites) -> tuple[Gaussian, Scalar]:
-        """The transition density from x to y, as a kernel and the log of its factor."""
+    def transition(self, flow: _Flow, x: Sites, y: Sites) -> tuple[tuple[Sites, Sites], Scalar]:
+        """The transition density from x to y, as the sites of a `gaussian` and the log of its factor."""
         whiten = _whitening(self.epsilon * flow.covariance)
-        kernel = gaussian(
-            _mapped(x, dot(whiten, flow.transition), self.diagonal), _mapped(y, whiten, self.diagonal)
-        )
-        return kernel, jnp.log(jnp.diag(whiten) / math.sqrt(2 * math.pi)).sum()
+        sites = _mapped(x, dot(whiten, flow.transition), self.diagonal), _mapped(y, whiten, self.diagonal)
+        return sites, jnp.log(jnp.diag(whiten) / math.sqrt(2 * math.pi)).sum()
 
 
 class _Between(Pairs):
@@ -260,21 +259,21 @@ class _Between(Pairs):
     def halfway(self) -> "_Between":
         return eqx.tree_at(lambda s: s.moment, self, Moment(*(jnp.full_like(self.moment.passed, 0.5),) * 2))
 
-    def _whole(self, x: Sites) -> tuple[Gaussian, Scalar]:
+    def _whole(self, x: Sites) -> tuple[tuple[Sites, Sites], Scalar]:
         return self.motion.transition(_Flow.over(self.motion.matrix, self.motion.duration), x, self.y)
 
     def log_kernel(self, x: Float[Array, "rows d"]) -> Float[Array, "rows m"]:
-        kernel = self._whole(Scatter(x))[0]
-        return log_gaussian(kernel.x.points(), kernel.y.points())
+        start, end = self._whole(Scatter(x))[0]
+        return log_gaussian(start.points(), end.points())
 
     def log_factor(self, z: Sites, forward: bool) -> Float[Array, " k"]:
         f, g, a, b = self.ends
         before, after = self.motion.flows(self.moment)
         if forward:
-            kernel, log_scale = self.motion.transition(before, self.x, z)
-            return kernel.transpose().log_apply(f, a) + log_scale - self._whole(self.x)[1]
-        kernel, log_scale = self.motion.transition(after, z, self.y)
-        return kernel.log_apply(g, b) + log_scale
+            (start, here), log_scale = self.motion.transition(before, self.x, z)
+            return log_apply(here, start, f, a) + log_scale - self._whole(self.x)[1]
+        (here, end), log_scale = self.motion.transition(after, z, self.y)
+        return log_apply(here, end, g, b) + log_scale
 
     def log_density(self, z: Sites) -> Float[Array, " k"]:
         return self.log_factor(z, True) + self.log_factor(z, False)

@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from ..._inputs.sites import Sites
-from ..._kernels.gaussian.choice import gaussian
 from ..._kernels.gaussian.entries import log_gaussian
+from ..._kernels.gaussian.once import log_apply
 from ..laws import Ends
 from .cells import Blend, Pairs
 
@@ -27,7 +27,7 @@ class Pinned(Pairs):
         source, potential, mass, time = (
             (self.x, f, a, self.passed) if from_start else (self.y, g, b, self.remaining)
         )
-        return gaussian(z.scaled(time**-0.5), source.scaled(time**-0.5)).log_apply(potential, mass)
+        return log_apply(z.scaled(time**-0.5), source.scaled(time**-0.5), potential, mass)
 
     def log_density(self, z: Sites) -> Float[Array, " k"]:
         normaliser = jnp.log(2 * math.pi * self.passed * self.remaining).sum() / 2

@@ -1,15 +1,17 @@
 """Positions and velocities at one time, as a mixture of Gaussians with independent axes."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.scipy.special import ndtr
 from jaxtyping import Array, Float
 
 from ..._inputs.sites import Lattice, cell_edges
 from ..._kernels.dense import Dense
+from ..._kernels.gaussian.entries import FEW_AXES
 from ..._numerics.arrays import einsum
 from ..._numerics.logs import headroom, log_mass, reach
 from ..._numerics.tiles import map_tiles, sum_tiles
@@ -25,26 +27,40 @@ class Mixture(NamedTuple):
     velocity: PerAxis
     covariance: PerAxis  # of position and velocity
 
-    def _log_terms(self, point: Float[Array, " d"]) -> Float[Array, " components"]:
-        squares = (point[None] - self.position) ** 2 / self.variance
-        return self.log_share - (squares + jnp.log(2 * math.pi * self.variance)).sum(axis=1) / 2
+    def _log_terms(self) -> Callable[[Float[Array, "k d"]], Float[Array, "k components"]]:
+        """A map from points to the log of each component's density there, over its mass."""
+        peaks = self.log_share - jnp.log(2 * math.pi * self.variance).sum(axis=1) / 2
+        centres, scales = self.position.T, (2 * self.variance.T) ** -0.5
+
+        def at(points: Array) -> Array:
+            if len(centres) > FEW_AXES:
+                return peaks[None] - (((points[:, :, None] - centres[None]) * scales[None]) ** 2).sum(axis=1)
+            axes = zip(points.T, centres, scales, strict=True)
+            return peaks[None] - sum(
+                ((x[:, None] - centre[None]) * scale[None]) ** 2 for x, centre, scale in axes
+            )
+
+        return at
 
     def log_density(self, points: Float[Array, "k d"]) -> Float[Array, " k"]:
+        log_terms = self._log_terms()
+
         def at(tile: Array) -> Array:
-            return Dense(jax.vmap(self._log_terms)(tile)).log_apply(jnp.zeros_like(self.mass), self.mass)
+            return Dense(log_terms(tile)).log_apply(jnp.zeros_like(self.mass), self.mass)
 
         return map_tiles(at, points, self.position.size)
 
     def mean_velocity(self, points: Float[Array, "k d"]) -> Float[Array, "k d"]:
-        def at(point: Array) -> Array:
-            shares = jax.nn.softmax(self._log_terms(point) + log_mass(self.mass))
-            return einsum(
-                "c,cd->d",
-                shares,
-                self.velocity + self.covariance / self.variance * (point[None] - self.position),
-            )
+        log_terms = self._replace(log_share=self.log_share + log_mass(self.mass))._log_terms()
+        centres, velocities, slopes = self.position.T, self.velocity.T, (self.covariance / self.variance).T
 
-        return map_tiles(jax.vmap(at), points, self.position.size)
+        def at(tile: Array) -> Array:
+            logs = log_terms(tile)
+            terms = jnp.exp(logs - lax.stop_gradient(logs).max(axis=1, keepdims=True))
+            own = velocities[None] + slopes[None] * (tile[:, :, None] - centres[None])
+            return (terms[:, None] * own).sum(axis=2) / terms.sum(axis=1, keepdims=True)
+
+        return map_tiles(at, points, self.position.size)
 
     def cell_masses(self, cells: Lattice) -> Float[Array, "..."]:
         # A lone cell takes its whole axis.
