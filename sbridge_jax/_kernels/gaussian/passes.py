@@ -22,11 +22,11 @@ from jax import lax
 from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Float
 
-from ..._jax import control
+from ..._jax import control, hardware
 from ..._jax.batching import batch_max
 from ..._numerics.arrays import Count, Flag, Scalar, Vector, einsum
 from ..._numerics.logs import LOG_ZERO, headroom
-from ..._numerics.reductions import largest
+from ..._numerics.reductions import largest, total
 from ..._numerics.tiles import map_tiles
 
 Lines = Float[Array, "_ lines"]
@@ -35,12 +35,16 @@ Matrix = Float[Array, "_ _"]  # from the input's axis to the output's
 Counts = tuple[int, int]  # of blocks on the output's axis and on the input's
 
 
+_FEWEST_LINES = 32  # in a tile, for its products to be quick
+_UNCUT_TILES = 4  # lines that fill no more than this many do not repay another loop
+
+
 def plain_matrix(x: Axis, y: Axis) -> Matrix:
     return _lifted_exp(-((y[:, None] - x[None]) ** 2) / 2)
 
 
-def plain_pass(values: Vector, matrix: Matrix) -> tuple[Vector, Flag]:
-    """The pass as one product, and whether underflow may have cost it a digit.
+def plain_pass(values: Vector, matrix: Matrix) -> Vector:
+    """The pass as one product, with NaN wherever underflow may have cost it a digit. That reaches any later pass.
 
     `values` is flat, with this axis first. The result has it last.
     """
@@ -50,8 +54,13 @@ def plain_pass(values: Vector, matrix: Matrix) -> tuple[Vector, Flag]:
     totals = einsum("m...,mn->...n", _lifted_exp(lines - top), matrix)
     info = jnp.finfo(values.dtype)
     lift = _lift(matrix)
-    underflows = -largest(-totals.ravel()) < len(matrix) * lift * float(info.tiny / info.eps)
-    return (top.T + 2 * jnp.log(jnp.sqrt(totals) / lift)).ravel(), underflows
+    totals = jnp.where(totals < len(matrix) * lift * float(info.tiny / info.eps), jnp.nan, totals)
+    return (top.T + 2 * jnp.log(jnp.sqrt(totals) / lift)).ravel()
+
+
+def underflowed(log_sums: Vector) -> Flag:
+    """After plain passes, for any member of a batch."""
+    return batch_max(jnp.isnan(total(lax.stop_gradient(log_sums))))
 
 
 def _lift(factor: Array) -> float:
@@ -125,9 +134,17 @@ def _log_sum(terms: Array, factors: Array | int = 1) -> Array:
 
 
 def _blocked_pass(counts: Counts, values: Lines, x: Axis, y: Axis, shifts: Axis | None) -> Lines:
-    """Axes are (p, q, u or w, line): the output's block, the input's, and the place within one."""
     if counts[0] >= len(x) or counts[1] >= len(y):
         return _log_sum_exp(values, x, y, shifts)
+    # On 1,024 lines at once a CPU takes six times as long, since their rows collide in its cache.
+    width = min(max(counts[0] * len(y), counts[1] * len(x)), hardware.sizes().tile // _FEWEST_LINES)
+    if values.shape[1] * width <= _UNCUT_TILES * hardware.sizes().tile:
+        return _on_lines(counts, values, x, y, shifts)
+    return map_tiles(lambda tile: _on_lines(counts, tile[0].T, x, y, tile[1]).T, (values.T, shifts), width).T
+
+
+def _on_lines(counts: Counts, values: Lines, x: Axis, y: Axis, shifts: Axis | None) -> Lines:
+    """Axes are (p, q, u or w, line): the output's block, the input's, and the place within one."""
     x_blocks, y_blocks = in_runs(x, -(-len(x) // counts[0])), in_runs(y, -(-len(y) // counts[1]))
     lines = values.shape[1]
     padded = jnp.pad(values, ((0, y_blocks.size - len(y)), (0, 0)), constant_values=LOG_ZERO)

@@ -16,7 +16,6 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from ..._inputs.sites import Lattice
 from ..._jax import control, hardware
 from ..._jax.alike import alike, scan_alike
-from ..._jax.batching import batch_max
 from ..._jax.rules import may_be_differentiated
 from ..._jax.series import stacked
 from ..._numerics.arrays import Count, Flag, Scalar, Vector
@@ -38,6 +37,7 @@ from .passes import (
     in_runs,
     plain_matrix,
     plain_pass,
+    underflowed,
 )
 
 # Lengths of block to try in turn. Each is compiled, so the loop has the most and its derivatives the fewest.
@@ -151,20 +151,9 @@ class AxisByAxis(Sweeper):
         def answer(row_sums: Vector) -> Vector:
             return rows.prox(row_sums).potential + log_a
 
-        def adaptive_pass(values: Vector, along: _Along) -> Vector:
-            exact = _exact_pass(blocks, fold=True)
-            if along.matrix is None:
-                return exact(values, along)
-            passed, underflows = plain_pass(values, along.matrix)
-            return control.cond(batch_max(underflows), lambda: exact(values, along), lambda: passed)
-
         onward = _axes(kernel, self._tries_plain)
         back = _axes(kernel.transpose(), self._tries_plain)
         both_ways = _both_ways(onward, back, answer)
-
-        def adaptive(g: Vector) -> Sums:
-            row_sums, column_sums = both_ways(adaptive_pass, g + log_b)
-            return Sums.of_only_form(row_sums, g + column_sums)
 
         def own_squares(f: Vector, g: Vector) -> Vector:
             """The term of those who stay in their cell. It is the only one that can be near 1."""
@@ -173,23 +162,25 @@ class AxisByAxis(Sweeper):
             return jnp.exp(2 * (f + g) + log_a + log_b - squares)
 
         squares = own_squares if resolving and kernel.x.shape == kernel.y.shape else None
-        if not hardware.sizes().waits_for_host:
-            return Absorbed.nothing(rows.mass, b, [adaptive], squares)
-
         first_blocked = int(self._tries_plain)
-        exact_form = first_blocked + _first_exact(kernel, blocks)
+        if hardware.sizes().waits_for_host:
+            choices = [[block] for block in blocks]
+            exact_form = first_blocked + _first_exact(kernel, blocks)
+        else:
+            # Branches are free, so each pass chooses for itself.
+            choices = [blocks]
+            exact_form = jnp.int32(first_blocked)
 
         def plain(g: Vector) -> Sums:
-            row_sums, row_underflows = _plain_sum(onward, g + log_b)
-            column_sums, column_underflows = _plain_sum(back, answer(row_sums))
-            exact = ~batch_max(row_underflows | column_underflows)
+            row_sums, column_sums = both_ways(_plain_pass, g + log_b)
+            exact = ~underflowed(column_sums)
             return Sums(row_sums, g + column_sums, exact, jnp.where(exact, 0, exact_form))
 
-        def blocked(form: int, block: int, g: Vector) -> Sums:
-            row_sums, column_sums = both_ways(_exact_pass([block], fold=True), g + log_b)
+        def blocked(form: int, blocks: Sequence[int], g: Vector) -> Sums:
+            row_sums, column_sums = both_ways(_exact_pass(blocks, fold=True), g + log_b)
             return Sums(row_sums, g + column_sums, exact_form <= form, exact_form)
 
-        forms = [functools.partial(blocked, *each) for each in enumerate(blocks, first_blocked)]
+        forms = [functools.partial(blocked, *each) for each in enumerate(choices, first_blocked)]
         return Absorbed.nothing(rows.mass, b, [plain] * first_blocked + forms, squares)
 
     def plan_operator(self, f: Vector, g: Vector, a: Vector, b: Vector) -> PlanOperator:
@@ -202,9 +193,7 @@ class AxisByAxis(Sweeper):
         if not self._tries_plain:
             return self._exact_sum(self.kernel, log_weight)
         log_sums, underflows = _plain_sum(_axes(self.kernel, plain=True), log_weight)
-        return control.cond(
-            batch_max(underflows), lambda: self._exact_sum(self.kernel, log_weight), lambda: log_sums
-        )
+        return control.cond(underflows, lambda: self._exact_sum(self.kernel, log_weight), lambda: log_sums)
 
     def _exact_sum(self, kernel: Separable, log_weight: Vector) -> Vector:
         blocks = (1,) if self.few_terms else _MEAN_BLOCKS
@@ -226,7 +215,6 @@ class AxisByAxis(Sweeper):
         log_sums, plain_mean, underflows = jax.linearize(
             functools.partial(_plain_sum, _axes(kernel, plain=True)), log_weight, has_aux=True
         )
-        underflows = batch_max(underflows)
         ratio = capped_ratio(f + control.cond(underflows, exact_sum, lambda _: log_sums, log_weight), a)
 
         def mean(values: Vector) -> Vector:
@@ -299,12 +287,13 @@ def _along_axes(axes: list[_Along], one_pass: Pass, log_weight: Vector) -> list[
 
 def _plain_sum(axes: list[_Along], log_weight: Vector) -> tuple[Vector, Flag]:
     """`Separable.log_sum` by plain products, and whether they may have underflowed."""
-    underflows = jnp.array(False)
-    for along in axes:
-        assert along.matrix is not None
-        log_weight, here = plain_pass(log_weight, along.matrix)
-        underflows |= here
-    return log_weight, underflows
+    log_sums = functools.reduce(_plain_pass, axes, log_weight)
+    return log_sums, underflowed(log_sums)
+
+
+def _plain_pass(values: Vector, along: _Along) -> Vector:
+    assert along.matrix is not None
+    return plain_pass(values, along.matrix)
 
 
 def _both_ways(onward: list[_Along], back: list[_Along], answer: Callable) -> Callable[[Pass, Vector], tuple]:
