@@ -44,7 +44,7 @@ def plain_matrix(x: Axis, y: Axis) -> Matrix:
 
 
 def plain_pass(values: Vector, matrix: Matrix) -> Vector:
-    """The pass as one product, with NaN wherever underflow may have cost it a digit. That reaches any later pass.
+    """The pass as one product. It has NaN wherever underflow may have cost a digit, as later ones then do.
 
     `values` is flat, with this axis first. The result has it last.
     """

@@ -48,6 +48,7 @@ _COARSE_BLOCKS = 8, 1
 _MEAN_BLOCKS = 16, 1
 
 _FEW_TERMS = 2**14  # in a pass: too few for anything but a log-sum-exp to repay its compilation
+_MANY_TERMS = 2**26  # from here other forms repay it, though the pass is made only once
 _LARGEST_PLAIN = 2**22  # entries of a plain pass's matrix. So long an axis nearly always underflows
 _MERGED = 4  # cells along each axis, in a coarse cell
 _WORTH_COARSENING = 2**14  # cells
@@ -231,7 +232,7 @@ class AxisByAxis(Sweeper):
         y, y_variances = _merged_axes(self.kernel.y)
         return CoarseProblem(
             sweeper=AxisByAxis(Separable(x, y), False, _COARSE_BLOCKS),
-            prolongation=Separable(self.kernel.y, x, block=1),
+            prolongation=Separable(self.kernel.y, x, block=1 if self.terms < _MANY_TERMS else None),
             merge_rows=functools.partial(_merged_cells, self.kernel.x.shape),
             merge_columns=functools.partial(_merged_cells, self.kernel.y.shape),
             cluster_variance=(x_variances + y_variances).max(),
