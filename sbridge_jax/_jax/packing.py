@@ -22,8 +22,7 @@ _SMALL = 32  # entries
 class Packed(Module):
     """A pytree of float arrays and any scalars. Integers become floats, and so are exact up to 2²⁴.
 
-    Small leaves share one vector. On a CPU, larger ones of one shape are stacked as well. An accelerator
-    writes those with one kernel anyway, and in place.
+    Small leaves share one vector, or on a CPU one array for each shape. Larger ones would have to be copied.
     """
 
     groups: tuple[Array, ...]
@@ -36,10 +35,10 @@ class Packed(Module):
         leaves, self.structure = jax.tree.flatten(tree)
         members: dict[Any, list[int]] = {}
         for index, leaf in enumerate(leaves):
-            if hardware.sizes().waits_for_host:
-                key = "small" if 0 < leaf.size <= _SMALL else index
+            if not 0 < leaf.size <= _SMALL:
+                key = index
             else:
-                key = leaf.shape
+                key = "small" if hardware.sizes().waits_for_host else leaf.shape
             members.setdefault(key, []).append(index)
         self.members = tuple(map(tuple, members.values()))
         self.shapes = tuple(leaf.shape for leaf in leaves)
