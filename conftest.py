@@ -1,5 +1,6 @@
 """Fixtures for the tests, and the names that docstring examples may use."""
 
+import contextlib
 import gc
 import os
 import pathlib
@@ -20,6 +21,8 @@ quick += " --xla_cpu_parallel_codegen_split_count=1 --xla_cpu_opt_preset=FAST_CO
 if jax.__version_info__ < (0, 11):
     quick += " --xla_cpu_use_fusion_emitters=false"
 os.environ.setdefault("XLA_FLAGS", quick)
+
+STREAMING = jax.make_user_context(False)
 
 
 @pytest.fixture(autouse=True)
@@ -62,14 +65,17 @@ def streaming(monkeypatch):
 
     from sbridge_jax._jax import hardware
 
+    # It is part of the key of every cache of traces, so programs with other sizes are kept for other tests.
+    setting = contextlib.ExitStack()
+
     def start():
         monkeypatch.setattr(hardware, "CPU", hardware.CPU._replace(dense=2**12, height=16))
         monkeypatch.setattr("sbridge_jax._kernels.gaussian.strips.BLOCK", 16)
         monkeypatch.setattr("sbridge_jax._kernels.gaussian.strips._WIDTHS", 2)
-        jax.clear_caches()
+        setting.enter_context(STREAMING(True))
 
-    yield start
-    jax.clear_caches()
+    with setting:
+        yield start
 
 
 @pytest.fixture

@@ -158,9 +158,7 @@ class Bridge(Result):
                 f"({gigabytes:.3g} GB), more than max_entries = {max_entries}. "
                 "Use push, pull or sample, which do not form it, or raise the limit: plan(max_entries=...)."
             )
-        if rows * columns > _LARGEST_CUT:
-            return as_arguments(self.intervals[i].resized(rows, columns), like=self.cost)
-        return self._interval(i)
+        return self._least_interval(i) if rows * columns > _LARGEST_CUT else self._interval(i)
 
     def push(self, w: Any, i: int = 0) -> Float[Array, "..."]:
         """`w @ plan(i)`, without forming the plan: where the mass weighted by `w` arrives.
@@ -358,9 +356,16 @@ class Bridge(Result):
         return self._single().snapshots[:-1][i], self.snapshots[1:][i]
 
     def _interval(self, i: int, *others: Any) -> Interval:
-        """At its true sizes, or padded if a readout of it and the `others` should be."""
-        shape = [snapshot.mass.size for snapshot in self._ends(i)]
-        interval = self._in_classes.intervals[i] if self._pads(*others) else self.intervals[i].resized(*shape)
+        """In size classes if a readout of it and the `others` should be. Its results may be padded."""
+        self._ends(i)
+        if self._pads(*others):
+            return as_arguments(self._in_classes.intervals[i], like=self.cost)
+        return self._least_interval(i)
+
+    def _least_interval(self, i: int) -> Interval:
+        interval = self.intervals[i]
+        if interval.resizable:
+            interval = interval.resized(*(snapshot.mass.size for snapshot in self._ends(i)))
         return as_arguments(interval, like=self.cost)
 
     def _time(self, t: Any) -> Compensated:

@@ -200,11 +200,9 @@ class Cloud(Snapshot):
         shape = parts.rounded.shape
         if len(shape) not in (1, 2) or 0 in shape:
             raise ValueError(f"Cloud's points must have a non-empty shape (n, d) or (n,), not {shape}.")
-        self.points, self._remainder = (
-            as_results([held(part).reshape(shape[0], -1) for part in parts], parts)
-            if len(shape) == 1
-            else parts
-        )
+        if len(shape) == 1:
+            parts = as_results([held(part)[:, None] for part in parts], like=parts)
+        self.points, self._remainder = parts
         if mass is None:
             mass = np.ones(shape[0], self.points.dtype)
         mass = as_array(as_float(mass, "Cloud's mass", masked=0.0))

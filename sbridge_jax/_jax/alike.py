@@ -4,7 +4,9 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from .series import Series, shape_of
+import jax
+
+from .series import Members, Series, shape_of
 
 Tree = TypeVar("Tree")
 
@@ -16,6 +18,16 @@ def alike(one: Any, other: Any) -> bool:
 def map_alike(function: Callable[[Any], Tree], items: Sequence[Any]) -> list[Tree]:
     """`[function(item) for item in items]`, traced once for each shape of item."""
     return list(Series.of(items).map(function))
+
+
+def vmap_alike(function: Callable[..., Tree], *lists: Sequence[Any]) -> tuple[Tree, ...]:
+    """`tuple(map(function, *lists))`, with the arguments of one shape in one batch. It is for light work."""
+    series = Series.of(list(zip(*lists, strict=False)))
+
+    def of(stack: tuple, group: Members) -> Any:
+        return (function if len(group) == 1 else jax.vmap(function))(*stack)
+
+    return tuple(series.map_stacks(of, series.groups))
 
 
 def scan_alike(function: Callable[[Tree, Any], Tree], first: Tree, items: Sequence[Any]) -> list[Tree]:

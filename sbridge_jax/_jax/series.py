@@ -59,7 +59,13 @@ class Series(Module):
         return jax.tree.map(lambda leaf: held(leaf)[position], self.stacks[group])
 
     def __iter__(self) -> Iterator[Any]:
-        return (self[index] for index in range(len(self)))
+        items = {}
+        for stack, group in zip(self.stacks, self.groups, strict=True):
+            leaves, structure = jax.tree.flatten(stack)
+            rows = [[leaf] if len(group) == 1 else _rows(held(leaf)) for leaf in leaves]
+            for position, index in enumerate(group):
+                items[index] = structure.unflatten(each[position] for each in rows)
+        return (items[index] for index in range(len(self)))
 
     def _places(self) -> list[list[int]]:
         """Each item's stack, and its position there."""
@@ -128,6 +134,13 @@ class Series(Module):
                 carry, kept = control.scan(function, carry, part)
             runs[number].append(kept)
         return self.map_stacks(lambda _, parts: jax.tree.map(_end_to_end, *parts), runs)
+
+
+def _rows(stack: Any) -> list[Any]:
+    """As slices, which XLA joins up again if they are stacked anew."""
+    if isinstance(stack, np.ndarray):
+        return list(stack)
+    return [lax.index_in_dim(stack, position, keepdims=False) for position in range(len(stack))]
 
 
 def _end_to_end(*parts: Any) -> Any:

@@ -91,7 +91,7 @@ class Reference(Module):
     def padded(self, shape: Shape, padded: Shape) -> "Reference | None":
         """The reference between two snapshots whose sizes grow from `shape` to `padded`, if they may.
 
-        The transitions that it poses must then be `resizable`.
+        Unless it `has_sizes`, the transitions that it poses must then be `resizable`.
         """
         return None
 

@@ -15,6 +15,9 @@ from .problem import Problem
 Sizes = tuple[int, ...]  # one for each snapshot of a segment
 
 
+_SHORT_CHAIN = 4  # snapshots. With hidden states, the steps at its ends have shapes of their own anyway
+
+
 class Grouping(NamedTuple):
     """Segment k starts at snapshot k."""
 
@@ -28,7 +31,7 @@ class Grouping(NamedTuple):
         length = problem.segment_length
         segments = [problem.snapshots[k : k + length] for k in range(len(problem.snapshots) - length + 1)]
         sizes = [tuple(snapshot.mass.size for snapshot in segment) for segment in segments]
-        shared = _shared(sizes)
+        shared = sizes if problem.reference.has_sizes and length <= _SHORT_CHAIN else _shared(sizes)
         if _padded_reference(problem, sizes, shared) is problem.reference:
             keys = [
                 (size, *((type(one), one.dimension) for one in segment))
@@ -44,7 +47,8 @@ class Grouping(NamedTuple):
         """With more padding, so that problems of about this size share a program too."""
         classes = tuple(map(site_classes, self.sizes))
         uneven_chain = len(self.sizes[0]) > 2 and len(set(self.sizes[0])) > 1
-        reference = None if uneven_chain else reference_in_classes(problem, self.sizes, classes)
+        fixed = uneven_chain or problem.reference.has_sizes
+        reference = None if fixed else reference_in_classes(problem, self.sizes, classes)
         return self if reference is None else Grouping(self.members, classes, reference)
 
     def snapshots(self, problem: Problem) -> Series:

@@ -1,5 +1,6 @@
 """What every picture needs: axes, times and their colours, and the snapshots' places."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,8 @@ from matplotlib.cm import ScalarMappable
 from matplotlib.colors import ListedColormap, Normalize
 
 from .._bridge.base import Bridge
-from .._inputs.snapshots import Snapshot
+from .._inputs.snapshots import Grid, Snapshot
+from .._jax.eager import seen
 
 
 def canvas(ax: Axes | None) -> Axes:
@@ -36,4 +38,19 @@ def time_colours(bridge: Bridge) -> ScalarMappable:
 def places(snapshot: Snapshot) -> tuple[np.ndarray, np.ndarray]:
     """The sites, and the share of each."""
     mass = np.asarray(snapshot.mass, float).ravel()
-    return np.asarray(snapshot.sites().points(), float), mass / mass.sum()
+    if isinstance(snapshot, Grid):
+        points = np.stack(np.meshgrid(*centres(snapshot), indexing="ij"), axis=-1).reshape(len(mass), -1)
+    else:
+        points = np.asarray(snapshot.sites().points(), float)
+    return points, mass / mass.sum()
+
+
+def centres(grid: Grid) -> list[np.ndarray]:
+    """Along each axis, with every digit that was given."""
+    return [np.add(*parts, dtype=float) for parts in zip(*seen((grid.axes, grid._remainders)), strict=True)]
+
+
+def volumes(grid: Grid) -> np.ndarray:
+    """Of the cells. An axis of one cell has no width."""
+    widths = [np.abs(np.gradient(axis)) if len(axis) > 1 else np.full(1, np.inf) for axis in centres(grid)]
+    return functools.reduce(np.multiply.outer, widths)

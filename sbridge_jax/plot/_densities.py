@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import numpy as np
 from matplotlib import pyplot
 from matplotlib.animation import FuncAnimation
@@ -12,7 +13,7 @@ from matplotlib.colors import PowerNorm
 from .._bridge.base import Bridge
 from .._inputs.snapshots import Grid
 from .._references.laws import path_law
-from ._canvas import canvas, places, time_colours, times_or_even
+from ._canvas import canvas, centres, places, time_colours, times_or_even, volumes
 
 
 def densities(bridge: Bridge, times: Any = None, *, grid: Grid | None = None, ax: Any = None) -> Any:
@@ -106,15 +107,16 @@ def _rasters(bridge: Bridge, times: np.ndarray, grid: Grid | None) -> tuple[list
             f"Densities need 1 or 2 dimensions, but the snapshots have {dimension}. Try sb.plot.paths."
         )
     grid = _covering(bridge) if grid is None else bridge._grid(grid)
-    volumes = np.exp(grid.log_volumes()).reshape(grid.mass.shape)
-    values = np.asarray(bridge.marginal(times, grid)) / volumes
-    return [np.asarray(axis, float) for axis in grid.axes], values.clip(0)
+    return centres(grid), (np.asarray(bridge.marginal(times, grid)) / volumes(grid)).clip(0)
+
+
+_same_cells = jax.jit(Grid.matches)
 
 
 def _covering(bridge: Bridge) -> Grid:
     grids = [each for each in bridge.snapshots if isinstance(each, Grid)]
     if len(grids) == len(bridge.snapshots) and all(
-        each.mass.shape == grids[0].mass.shape and grids[0].matches(each) for each in grids
+        each.mass.shape == grids[0].mass.shape and _same_cells(grids[0], each) for each in grids
     ):
         return grids[0]
     occupied = np.concatenate([points[shares > 0] for points, shares in map(places, bridge.snapshots)])

@@ -9,7 +9,7 @@ from matplotlib.patches import FancyArrowPatch
 
 from .._bridge.base import Bridge
 from .._inputs.snapshots import Grid, Snapshot
-from ._canvas import canvas, places, snapshot_times
+from ._canvas import canvas, centres, places, snapshot_times, volumes
 
 
 def plan(bridge: Bridge, i: int = 0, *, labels: Any = None, ax: Axes | None = None) -> Axes:
@@ -26,8 +26,8 @@ def plan(bridge: Bridge, i: int = 0, *, labels: Any = None, ax: Axes | None = No
     ax = canvas(ax)
     before, after = (f"at t = {t:g}" for t in (snapshot_times(bridge)[:-1][i], snapshot_times(bridge)[1:][i]))
     if isinstance(start, Grid) and isinstance(end, Grid) and start.dimension == 1 and labels is None:
-        density = matrix / np.outer(start.widths()[0], end.widths()[0])
-        mesh = ax.pcolormesh(*start.axes, *end.axes, density.T, cmap="magma", rasterized=True)
+        density = matrix / np.outer(volumes(start), volumes(end))
+        mesh = ax.pcolormesh(*centres(start), *centres(end), density.T, cmap="magma", rasterized=True)
         ax.figure.colorbar(mesh, ax=ax, label="joint density")
         ax.set(xlabel=f"position {before}", ylabel=f"position {after}")
         return ax

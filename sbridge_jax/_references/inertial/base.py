@@ -18,7 +18,7 @@ from ..._inputs.failures import Fault
 from ..._inputs.sites import Sites
 from ..._inputs.snapshots import Cloud, Grid, Snapshot
 from ..._inputs.times import Moment
-from ..._jax.alike import Tree
+from ..._jax.alike import Tree, vmap_alike
 from ..._jax.module import Module, replaced
 from ..._kernels.base import LogOperator, Summary, power_of
 from ..._kernels.hidden.base import Indices
@@ -68,21 +68,20 @@ class Frame(Module):
 
     @staticmethod
     def of(snapshots: Sequence[Snapshot], durations: Vector, epsilon: Scalar) -> "Frame":
-        masses = tuple(snapshot.probabilities() for snapshot in snapshots)
-        origins = [
-            moments(snapshot, lax.stop_gradient(mass))[0]
-            for snapshot, mass in zip(snapshots, masses, strict=True)
-        ]
         if len(dimensions := {snapshot.dimension for snapshot in snapshots}) > 1:
             raise ValueError(f"The snapshots differ in dimension: {sorted(dimensions)}.")
         # Only padding lies this far out, and it must not overflow.
         limit = lax.stop_gradient(jnp.sqrt(epsilon * durations.min() ** 3)) * reach(epsilon.dtype)
-        nearby = [
-            each.sites(origin).map(lambda x: x.clip(-limit, limit))
-            for each, origin in zip(snapshots, origins, strict=True)
-        ]
-        # These are zero but for rounding, and carry the derivatives of the means.
-        rests = [dot(mass, sites.points()) for mass, sites in zip(masses, nearby, strict=True)]
+
+        def centred(snapshot: Snapshot) -> tuple[Vector, Compensated, Position, Sites]:
+            mass = snapshot.probabilities()
+            origin = moments(snapshot, lax.stop_gradient(mass))[0]
+            nearby = snapshot.sites(origin).map(lambda x: x.clip(-limit, limit))
+            # This is zero but for rounding, and carries the derivative of the mean.
+            rest = dot(mass, nearby.points())
+            return mass, origin, rest, nearby.map(jnp.subtract, rest)
+
+        masses, origins, rests, sites = zip(*vmap_alike(centred, snapshots), strict=True)
         means = jnp.stack(
             [origin.minus(origins[0]) + rest for origin, rest in zip(origins, rests, strict=True)]
         )
@@ -102,20 +101,19 @@ class Frame(Module):
             )
             for k, duration in enumerate(durations)
         )
-        sites = tuple(sites.map(jnp.subtract, rest) for sites, rest in zip(nearby, rests, strict=True))
         return Frame(epsilon, durations, masses, sites, means, courses)
 
     def summary(self, bending: Array) -> Summary:
         """Of the log kernel -|bending @ path|² / 2ε."""
         form = dot(bending.T, bending) / self.epsilon
-        points = [
-            jnp.where(mass[:, None] > 0, sites.points(), 0)
-            for mass, sites in zip(self.masses, self.sites, strict=True)
-        ]
-        whole = zip(self.masses, (sites.points() for sites in self.sites), strict=True)
-        covariances = jnp.stack([dot(x.T * mass[None], x) for mass, x in whole])
+
+        def spread(mass: Vector, sites: Sites) -> tuple[Array, Scalar]:
+            x = sites.points()
+            return dot(x.T * mass[None], x), jnp.where(mass > 0, (x**2).sum(axis=1), 0).max()
+
+        covariances, squares = map(jnp.stack, zip(*vmap_alike(spread, self.masses, self.sites), strict=True))
         overlaps = einsum("jab,kab->jk", covariances, covariances)
-        radii = jnp.sqrt(lax.stop_gradient(jnp.stack([(x**2).sum(axis=1).max() for x in points])))
+        radii = jnp.sqrt(lax.stop_gradient(squares))
         mean = -dot(jnp.diag(form), jnp.trace(covariances, axis1=1, axis2=2)) / 2
         largest = dot(radii, dot(jnp.abs(lax.stop_gradient(form)), radii)) / 2
         rounding = jnp.sqrt(jnp.abs(lax.stop_gradient(mean)))
@@ -226,9 +224,9 @@ class WithInertia(Reference):
             marginals = soft_marginals(segment, model.frame.masses, model.offsets(), self.epsilon)
             chain = dataclasses.replace(chain, marginals=marginals)
             faults.append(unequal_totals(segment))
-        parts = zip(segment.snapshots, model.frame.masses, strict=True)
+        spreads = vmap_alike(moments, segment.snapshots, model.frame.masses)
         noise = splines.step_spread(self.epsilon, segment.durations.min())
-        faults.append(rounded_away([(each, moments(each, mass)) for each, mass in parts], noise))
+        faults.append(rounded_away(list(zip(segment.snapshots, spreads, strict=True)), noise))
         summary = model.frame.summary(model.bending)
         temperature = self.epsilon * segment.durations.mean() ** 3
         system = ChainSystem(chain=chain, power=power_of(temperature), summary=summary)  # pyright: ignore[reportCallIssue]

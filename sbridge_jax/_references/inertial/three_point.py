@@ -15,7 +15,7 @@ from ..._inputs.failures import Fault
 from ..._inputs.limits import MAX_BYTES, TooLarge, check_memory
 from ..._inputs.snapshots import Snapshot
 from ..._inputs.times import Moment
-from ..._jax.alike import Tree
+from ..._jax.alike import Tree, map_alike
 from ..._kernels.dense import Dense
 from ..._kernels.gaussian.entries import log_gaussian
 from ..._kernels.hidden.triple import LEAST_SHARE, Features, Grouped, Groups, Triple
@@ -24,11 +24,14 @@ from ..._numerics.logs import log_mass
 from ..._solver.systems.chain import Factors
 from ..._solver.systems.marginals import Matched
 from ..._solver.systems.path import Path
+from ..base import Shape
 from . import splines
 from .base import Course, Frame, InertialLaw, Model, WithInertia
 from .mixture import Mixture
 
 _COPIES = 4  # of each matrix over two snapshots, for each interval's law and for the loop
+_MOST_WASTE = 2  # padding may multiply the triples of a step by this
+_FEW_TRIPLES = 2**20  # or make them this many, which take a few milliseconds
 _FEATURE_COPIES = 4  # of each feature of a pair, that a readout holds at once
 # Between sparse clouds a path's neighbours shape its density. Among many pairs that averages out.
 _MOST_GROUPS = 8
@@ -75,6 +78,10 @@ class ThreePoint(WithInertia):
         copies = _COPIES * (len(snapshots) + 1)
         check_memory(copies * float(pairs), self.epsilon.dtype, self.max_bytes, "Subsample")
 
+    def padded(self, shape: Shape, padded: Shape) -> "ThreePoint | None":
+        triples = float(max(padded)) ** 3
+        return self if triples <= max(_MOST_WASTE * math.prod(shape) ** 1.5, _FEW_TRIPLES) else None
+
     def model(
         self, snapshots: Sequence[Snapshot], durations: Vector, sizes: Any
     ) -> tuple[Model, list[Fault]]:
@@ -83,15 +90,19 @@ class ThreePoint(WithInertia):
         n, m = len(points[0]), len(points[1])
         steps = [Triple(*(jnp.zeros(shape, durations.dtype) for shape in [(n, 1), (m, n), (m, 1)]))]
         spreads = jnp.sqrt((durations[:-1] + durations[1:]) / 3)
-        for k, spread in enumerate(spreads):
+
+        def triple(item: tuple) -> Triple:
+            clouds, spread, first, second = item
             # In distances between pairs, which for a likely path are small however wide the clouds are.
-            before, here, after = (
-                x / (spread * jnp.sqrt(self.epsilon) * durations[k]) for x in points[k : k + 3]
-            )
-            ratio = durations[k] / durations[k + 1]
+            before, here, after = (x / (spread * jnp.sqrt(self.epsilon) * first) for x in clouds)
+            ratio = first / second
             behind = (1 + ratio) * log_gaussian(here, before)
             ahead = ratio * (1 + ratio) * log_gaussian(after, here)
-            steps.append(Triple(behind, ahead, -ratio * log_gaussian(after, before)))
+            return Triple(behind, ahead, -ratio * log_gaussian(after, before))
+
+        steps += map_alike(
+            triple, [(points[k : k + 3], spread, *durations[k : k + 2]) for k, spread in enumerate(spreads)]
+        )
         rates = jnp.diff(jnp.eye(len(points), dtype=durations.dtype), axis=0) / durations[:, None]
         bending = jnp.diff(rates, axis=0) / spreads[:, None]
         chain = Path(tuple(steps), tuple(map(Matched, frame.masses)), jnp.zeros_like(self.epsilon))

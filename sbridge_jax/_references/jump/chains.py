@@ -280,6 +280,11 @@ def great_circle(lon: Any, lat: Any, radius: Any = 6371.0088) -> Square:
         )
     if isinstance(lat, np.ndarray) and not (np.abs(lat) <= 90).all():
         raise ValueError("lat must lie between -90 and 90 degrees. The order is longitude, then latitude.")
+    return _great_circle(lon, lat, radius)
+
+
+@jax.jit
+def _great_circle(lon: Vector, lat: Vector, radius: Any) -> Square:
     across, up = (jnp.sin(jnp.radians(angle[:, None] - angle[None]) / 2) for angle in (lon, lat))
     cosines = jnp.cos(jnp.radians(lat)).clip(0)
     haversine = (up**2 + dot(cosines[:, None], cosines[None]) * across**2).clip(max=1)

@@ -7,6 +7,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
 from ..._inputs.failures import Fault, Status, Verdict
+from ..._inputs.snapshots import Snapshot
+from ..._jax.alike import vmap_alike
 from ..._jax.series import Series
 from ..._kernels.base import Kernel, Summary, held, power_of
 from ..._kernels.hidden.base import Observed
@@ -35,12 +37,13 @@ def soft_marginals(
 ) -> tuple[Marginal, ...]:
     """`offsets` is what the kernels have taken out of the action, at each snapshot."""
     hardest = epsilon * reach(epsilon.dtype) ** 2
-    return tuple(
-        Matched(mass)
-        if penalty is None
-        else KLPenalty(mass, epsilon / jnp.minimum(penalty, hardest), offset / epsilon)
-        for penalty, mass, offset in zip(segment.penalties, masses, offsets, strict=True)
-    )
+
+    def of(penalty: Scalar | None, mass: Vector, offset: Vector) -> Marginal:
+        if penalty is None:
+            return Matched(mass)
+        return KLPenalty(mass, epsilon / jnp.minimum(penalty, hardest), offset / epsilon)
+
+    return vmap_alike(of, segment.penalties, masses, offsets)
 
 
 def _hard(segment: Segment) -> Bool[Array, " snapshots"]:
@@ -48,7 +51,7 @@ def _hard(segment: Segment) -> Bool[Array, " snapshots"]:
 
 
 def _log_totals(segment: Segment) -> Vector:
-    return jnp.log(jnp.stack([snapshot.mass.sum() for snapshot in segment.snapshots]))
+    return jnp.log(jnp.stack(vmap_alike(lambda snapshot: snapshot.mass.sum(), segment.snapshots)))
 
 
 def unequal_totals(segment: Segment) -> Fault:
@@ -137,29 +140,28 @@ def pose_soft(connect: Callable[[Segment], tuple[Transition, list[Fault]]], segm
     return Posed(system, temperature, faults, read)
 
 
-def _reachable(kernels: list[Kernel], segment: Segment) -> tuple[list[Vector], Vector, Fault]:
+def _reachable(kernels: list[Kernel], segment: Segment) -> tuple[Sequence[Vector], Vector, Fault]:
     """The probabilities of the sites on some allowed path, and what share of each snapshot those hold.
 
     Any other mass is lost whatever its potential, which would have to be infinite.
     """
-    given = [snapshot.probabilities() for snapshot in segment.snapshots]
+    given = vmap_alike(Snapshot.probabilities, segment.snapshots)
     kept = list(given)
     forward = [(kernel.transpose(), k, k + 1) for k, kernel in enumerate(kernels)]
     backward = [(kernel, k + 1, k) for k, kernel in enumerate(kernels)][::-1]
     for kernel, source, target in forward + backward:
         kept[target] *= kernel.reaches(kept[source])
-    shares = jnp.stack([part.sum() / mass.sum() for part, mass in zip(kept, given, strict=True)])
-    lost = jnp.stack([(part != mass).any() for part, mass in zip(kept, given, strict=True)])
+    shares = jnp.stack(vmap_alike(lambda part, mass: part.sum() / mass.sum(), kept, given))
+    lost = jnp.stack(vmap_alike(lambda part, mass: (part != mass).any(), kept, given))
     stranded = (_hard(segment) & lost).any() | (shares == 0).any()
-    masses = [
-        jnp.where(stranded, mass, part / part.sum().clip(_LEAST_SHARE))
-        for part, mass in zip(kept, given, strict=True)
-    ]
+    masses = vmap_alike(
+        lambda part, mass: jnp.where(stranded, mass, part / part.sum().clip(_LEAST_SHARE)), kept, given
+    )
     return masses, shares.clip(_LEAST_SHARE), Fault(stranded, Status.infeasible, _STRANDED)
 
 
-def _summary(kernels: list[Kernel], masses: list[Vector]) -> Summary:
-    parts = [kernel.summary(a, b) for kernel, a, b in zip(kernels, masses, masses[1:], strict=False)]
+def _summary(kernels: list[Kernel], masses: Sequence[Vector]) -> Summary:
+    parts = vmap_alike(lambda kernel, a, b: kernel.summary(a, b), kernels, masses, masses[1:])
     total = jax.tree.map(lambda *fields: jnp.stack(fields).sum(dtype=fields[0].dtype), *parts)
     return total._replace(
         # Mass that can be given up is never infeasible, so no bound on the cost may say that it is.

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from ..._jax.alike import vmap_alike
 from ..._jax.module import Module
 from ..._kernels.base import Summary
 from ..._kernels.hidden.base import Message, Observed, Step
@@ -182,15 +183,20 @@ class ChainIteration(Iteration):
         return jnp.concatenate(potentials)
 
     def centred(self, unknown: Vector, scale: Scalar) -> Vector:
-        marginals = [marginal.tempered(scale) for marginal in self.chain.marginals]
+        marginals = self._tempered(scale)
         potentials = split_like(self.chain.occupied(), unknown)
-        return jnp.concatenate([*map(without_constant, marginals, potentials), *potentials[len(marginals) :]])
+        return jnp.concatenate(
+            [*vmap_alike(without_constant, marginals, potentials), *potentials[len(marginals) :]]
+        )
+
+    def _tempered(self, scale: Scalar) -> tuple[Marginal, ...]:
+        return vmap_alike(lambda marginal: marginal.tempered(scale), self.chain.marginals)
 
     def coarsened(self) -> None:
         return None
 
     def absorb(self, unknown: Vector, scale: Scalar, resolving: bool) -> Stage:
-        marginals = tuple(marginal.tempered(scale) for marginal in self.chain.marginals)
+        marginals = self._tempered(scale)
         variants = [step.tempered(scale).variants() for step in self.chain.steps]
         exact_form = jnp.stack([each.cheapest_exact for each in variants]).max()
         occupied = self.chain.occupied()
@@ -211,11 +217,11 @@ class ChainIteration(Iteration):
 
         def sweep(apply: Callable, correction: Vector, lengthening: Callable) -> Sweep:
             found, exact = apply(split_like(occupied, unknown + correction))
-            moves = jax.tree.map(centred_move, occupied, found.weights, found.projections)
+            moves = vmap_alike(centred_move, occupied, found.weights, found.projections)
             step = self.chain.damping * jnp.concatenate(moves)
-            gradient = jnp.concatenate(jax.tree.map(centred_gradient, found.weights, found.gradients))
+            gradient = jnp.concatenate(vmap_alike(centred_gradient, found.weights, found.gradients))
             errors = jnp.stack(found.errors)
-            slips = tuple(map(rounding_error, found.weights[:count], found.potentials))
+            slips = jnp.concatenate(vmap_alike(rounding_error, found.weights[:count], found.potentials))
             long_step = step + lengthening(step)
             noise, slope, unsettled = sums(slips, gradient * long_step, jnp.abs(step) >= SHORT_STEP)
             return Sweep(
@@ -253,5 +259,8 @@ def bounded_ratio(log_ratio: Vector) -> Vector:
 
 def _exact_where_faint(found: Residuals) -> Potentials:
     """The potentials, made exact where there is next to no mass, since nothing else depends on them there."""
-    parts = zip(found.weights, found.potentials, found.projections, found.gradients, strict=True)
-    return tuple(jnp.where(visible(w + jnp.abs(g)), old, old + move) for w, old, move, g in parts)
+
+    def of(weight: Vector, old: Vector, move: Vector, gradient: Vector) -> Vector:
+        return jnp.where(visible(weight + jnp.abs(gradient)), old, old + move)
+
+    return vmap_alike(of, found.weights, found.potentials, found.projections, found.gradients)

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from ..._jax.alike import scan_alike
+from ..._jax.alike import scan_alike, vmap_alike
 from ..._kernels.base import Summary
 from ..._kernels.hidden.base import Message, Step, log_sum_hidden
 from ..._numerics.arrays import Scalar, Vector
@@ -76,8 +76,11 @@ class Path(Chain):
 
     def _shares(self, potentials: Potentials, normalise: bool) -> tuple[Potentials, Potentials]:
         potentials, ahead, behind = self._messages(potentials, normalise)
-        parts = zip(potentials, ahead, behind, self.hidden_weights(), strict=True)
-        return potentials, tuple(log_sum_hidden((one + other) + u[:, None], w) for u, one, other, w in parts)
+
+        def log_share(potential: Vector, ahead: Message, behind: Message, weights: Vector) -> Vector:
+            return log_sum_hidden((ahead + behind) + potential[:, None], weights)
+
+        return potentials, vmap_alike(log_share, potentials, ahead, behind, self.hidden_weights())
 
     def log_shares(self, potentials: Potentials) -> Potentials:
         """The log of each marginal over its mass."""
@@ -85,22 +88,18 @@ class Path(Chain):
 
     def residuals(self, potentials: Potentials, normalise: bool) -> Residuals:
         potentials, log_shares = self._shares(potentials, normalise)
-        parts = zip(self.marginals, potentials, log_shares, strict=True)
-        found = [marginal.residual(potential, log_share) for marginal, potential, log_share in parts]
+
+        def of(marginal: Marginal, potential: Vector, log_share: Vector) -> tuple:
+            target, log_ratio, gradient, step = marginal.residual(potential, log_share)
+            weight = target.mass * (1 if normalise else bounded_ratio(log_ratio))
+            return log_ratio, weight, gradient, step, jnp.abs(gradient).sum()
+
         return Residuals(
-            potentials=potentials,
-            log_ratios=tuple(each.log_ratio for each in found),
-            weights=tuple(
-                each.target.mass * (1 if normalise else bounded_ratio(each.log_ratio)) for each in found
-            ),
-            gradients=tuple(each.gradient for each in found),
-            projections=tuple(each.step for each in found),
-            errors=tuple(jnp.abs(each.gradient).sum() for each in found),
+            potentials, *zip(*vmap_alike(of, self.marginals, potentials, log_shares), strict=True)
         )
 
     def value(self, potentials: Potentials) -> Scalar:
-        parts = zip(self.marginals, potentials, strict=True)
-        return jnp.stack([marginal.dual(potential) for marginal, potential in parts]).sum()
+        return jnp.stack(vmap_alike(lambda each, at: each.dual(at), self.marginals, potentials)).sum()
 
     def total(self, potentials: Potentials) -> Scalar:
         return tilted(self.marginals[0].mass, self.log_shares(potentials)[0]).sum()
