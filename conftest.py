@@ -79,6 +79,20 @@ def streaming(monkeypatch):
 
 
 @pytest.fixture
+def compilations():
+    """A list to which each program that is compiled adds its name."""
+    names = []
+
+    def record(event, seconds, **details):
+        if event.endswith("backend_compile_duration"):
+            names.append(details.get("fun_name"))
+
+    jax.monitoring.register_event_duration_secs_listener(record)
+    yield names
+    jax.monitoring.unregister_event_duration_listener(record)
+
+
+@pytest.fixture
 def data():
     """The folder of real data, which is not part of the project."""
     folder = os.environ.get("SBRIDGE_DATA")

@@ -19,7 +19,7 @@ from .._inputs.snapshots import Cloud, Grid, Snapshot
 from .._inputs.times import locate
 from .._jax.alike import Tree
 from .._jax.eager import as_arguments, as_results, held, is_eager, namespace
-from .._jax.module import Result
+from .._jax.module import Result, remembered
 from .._jax.series import Series
 from .._numerics.arrays import Scalar
 from .._numerics.compensated import Compensated
@@ -312,9 +312,9 @@ class Bridge(Result):
 
     def _padded_timeline(self, *others: Any) -> Timeline:
         """For a readout whose result does not depend on the sizes of the snapshots."""
-        return self._single()._in_classes if self._pads(*others) else self._timeline()
+        return self._single()._in_classes() if self._pads(*others) else self._timeline()
 
-    @functools.cached_property
+    @remembered
     def _in_classes(self) -> Timeline:
         (size,) = site_classes([max(snapshot.mass.size for snapshot in self.snapshots)])
         snapshots = tuple(snapshot.resized(size) for snapshot in self.snapshots)
@@ -359,7 +359,7 @@ class Bridge(Result):
         """In size classes if a readout of it and the `others` should be. Its results may be padded."""
         self._ends(i)
         if self._pads(*others):
-            return as_arguments(self._in_classes.intervals[i], like=self.cost)
+            return as_arguments(self._in_classes().intervals[i], like=self.cost)
         return self._least_interval(i)
 
     def _least_interval(self, i: int) -> Interval:

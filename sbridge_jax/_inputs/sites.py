@@ -11,6 +11,8 @@ from jaxtyping import Array, Float, Int
 from .._jax.module import Module, replaced
 from .._numerics.padding import resized
 
+_FEW_COMPARISONS = 2**21  # they take under a millisecond, and a binary search 50 ms to compile
+
 
 class Sites(Module):
     """A set of positions in a fixed order."""
@@ -83,12 +85,15 @@ def cell_edges(axis: Float[Array, " n"], lone_radius: Float[Array, ""] | float) 
     return jnp.concatenate([2 * axis[:1] - middles[:1], middles, 2 * axis[-1:] - middles[-1:]])
 
 
-def cell_indices(
-    points: Float[Array, "n d"], edges: list[Float[Array, " _"]]
-) -> tuple[Int[Array, " n"], ...]:
-    """Along each axis, the cell of each point, counted from 1 so that both outsides have an index."""
-    signs = [jnp.sign(edge[1] - edge[0]) for edge in edges]
-    return tuple(
-        jnp.searchsorted(lax.stop_gradient(sign * edge), lax.stop_gradient(sign * column), side="right")
-        for sign, edge, column in zip(signs, edges, points.T, strict=True)
-    )
+def cell_indices(sites: Sites, edges: list[Float[Array, " _"]]) -> tuple[Int[Array, " n"], ...]:
+    """Along each axis, the cell of each site, counted from 1 so that both outsides have an index."""
+
+    def along(edge: Array, coordinates: Array) -> Array:
+        edge, coordinates = lax.stop_gradient((edge, coordinates))
+        sign = jnp.sign(edge[1] - edge[0])
+        method = "compare_all" if edge.size * coordinates.size <= _FEW_COMPARISONS else "scan"
+        return jnp.searchsorted(sign * edge, sign * coordinates, side="right", method=method)
+
+    if isinstance(sites, Lattice):
+        return tuple(mesh.ravel() for mesh in jnp.meshgrid(*map(along, edges, sites.axes), indexing="ij"))
+    return tuple(map(along, edges, sites.points().T))

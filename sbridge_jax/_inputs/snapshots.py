@@ -142,7 +142,7 @@ class Grid(Snapshot):
         corner = self.corner()
         edges = [cell_edges(axis, jnp.inf) for axis in self.sites(corner).axes]
         values = (self.probabilities() * jnp.exp(-self.log_volumes())).reshape(self.mass.shape)
-        return jnp.pad(values, 1)[cell_indices(points.sites(corner).points(), edges)]
+        return jnp.pad(values, 1)[cell_indices(points.sites(corner), edges)]
 
     def matches(self, other: "Grid") -> Flag:
         """Whether a grid of the same shape has the same cells, to a thousandth of one."""

@@ -1,9 +1,14 @@
 """The bases of the pytree classes."""
 
 import copy
+import functools
+import weakref
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import equinox as eqx
+
+Value = TypeVar("Value")
 
 
 class Module(eqx.Module):
@@ -17,6 +22,20 @@ class Result(eqx.Module):
 
     def __getattribute__(self, name: str) -> Any:
         return (object if name.startswith("_") else eqx.Module).__getattribute__(self, name)
+
+
+def remembered(method: Callable[[Any], Value]) -> Callable[[Any], Value]:
+    """Keep a result while its module lives. An attribute would change the module's tree structure."""
+    results: dict[int, Value] = {}
+
+    @functools.wraps(method)
+    def call(module: Any) -> Value:
+        if id(module) not in results:
+            results[id(module)] = method(module)
+            weakref.finalize(module, results.pop, id(module), None)
+        return results[id(module)]
+
+    return call
 
 
 Same = TypeVar("Same", bound=eqx.Module)

@@ -30,7 +30,7 @@ def program(light: Callable[..., bool] = lambda *_: False) -> Callable[[Function
 
     def decorate(function: Function) -> Function:
         thorough = eqx.filter_jit(function)
-        quick = functools.cache(lambda: eqx.filter_jit(function, compiler_options=QUICK))
+        quick = functools.cache(lambda: eqx.filter_jit(function, compiler_options=QUICK))  # pyright: ignore[reportCallIssue]
 
         @functools.wraps(function)
         def call(*arguments: Any) -> Any:

@@ -127,7 +127,7 @@ class Fit(eqx.Module):
         losses = []
         warm = self.bridge
         for offset in offsets:
-            objective, point = objective.evaluate(best + offset * along, warm, slope=False)
+            objective, point = objective.evaluate(best + offset * along, warm, objective.compiled_once)
             losses = [point.loss if point.loss < math.inf else math.nan, *losses]
             warm = point.warm
         gains = np.nan_to_num(size, nan=1) * (self.loss - np.array(losses))
@@ -245,12 +245,10 @@ def _first_point(search: Search, objective: Objective) -> Point:
     shapes = eqx.filter_eval_shape(hot.solve, start.astype(objective.problem.dtype), None)[0]
     blank = jax.tree.map(lambda leaf: as_array(np.zeros(leaf.shape, leaf.dtype)), shapes)
     point = Point(start, math.inf, start, blank)
-    # Each new resolution is compiled afresh, and a value compiles far sooner than a gradient.
-    sized = objective.problem.reference.has_sizes
-    scanner = search._replace(evaluate=functools.partial(search.evaluate, slope=not sized))
+    scanner = search._replace(evaluate=functools.partial(search.evaluate, slope=objective.compiled_once))
     for axis in np.flatnonzero(search.logarithmic & objective.chart.scalar):
         point = scanner.scan(point.coordinates, point.warm, int(axis))
-    if sized or point.loss == math.inf:
+    if not objective.compiled_once or point.loss == math.inf:
         point = search.evaluate(start if point.loss == math.inf else point.coordinates, point.warm)
     if point.loss < math.inf:
         return point

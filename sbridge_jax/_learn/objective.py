@@ -38,6 +38,11 @@ class Objective(NamedTuple):
     evidence: tuple[Evidence, ...]
     weights: Float[Array, " evidence"]
 
+    @property
+    def compiled_once(self) -> bool:
+        """If so, the gradient's program serves for values too. Otherwise those compile sooner alone."""
+        return not self.problem.reference.has_sizes
+
     def sized_for(self, coordinates: Coordinates) -> "Objective":
         there = self.problem._replace(reference=self.chart.at(coordinates))
         return self._replace(

@@ -48,7 +48,7 @@ def _sites_class(size: int) -> int:
     return _FEWEST_SITES << ((size - 1) // _FEWEST_SITES).bit_length()
 
 
-def shared_shapes(shapes: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
+def shared_shapes(shapes: Sequence[Sequence[int]]) -> list[tuple[int, int]]:
     """For each of some matrices, a shape that holds it. How many differ depends on their range alone."""
     table = np.array(shapes)
     rows, columns = table.max(axis=0).tolist()

@@ -79,7 +79,7 @@ class Grouping(NamedTuple):
 
 def _shared(segments: list[Sizes]) -> Sequence[Sizes]:
     if len(segments[0]) == 2:
-        return shared_shapes([(rows, columns) for rows, columns in segments])
+        return shared_shapes(segments)
     # A chain is traced once for all of its steps only if they have one size.
     (chain,) = segments
     shapes = set(shared_shapes(list(itertools.pairwise(chain))))

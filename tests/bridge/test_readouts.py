@@ -189,3 +189,13 @@ def test_transport_cost_and_entropy(kind):
     value, slope = jax.jit(lambda epsilon: jax.jvp(readouts, (epsilon,), (1.0,)))(0.5)
     np.testing.assert_allclose(value, truth(0.5), 1e-3)
     np.testing.assert_allclose(slope, (truth(0.5001) - truth(0.4999)) / 2e-4, 1e-2)
+
+
+def test_marginal_at_an_array_of_times(suburbs):
+    times = np.array([[0.0, 0.3], [1.0, 0.55]])
+    wanted = np.array([[suburbs.marginal(t) for t in row] for row in times])
+    np.testing.assert_array_equal(suburbs.marginal(times), wanted)
+    np.testing.assert_allclose(jax.jit(lambda t: suburbs.marginal(t))(times), wanted, atol=1e-6)
+    quiet = sb.solve(suburbs.snapshots, sb.Brownian(0.8), throw=False)
+    found = jax.jit(lambda t: quiet.marginal(t))(np.array([0.3, 2.0]))
+    assert np.isfinite(found[0]).all() and np.isnan(found[1]).all()

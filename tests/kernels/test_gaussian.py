@@ -2,9 +2,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from scipy.special import logsumexp
+from scipy.special import logsumexp, softmax
 
 import sbridge_jax as sb
+from sbridge_jax._inputs.sites import Lattice, Scatter
+from sbridge_jax._jax import hardware
+from sbridge_jax._kernels.gaussian import once
 from sbridge_jax._kernels.gaussian.entries import log_gaussian
 from sbridge_jax._kernels.gaussian.passes import gaussian_pass, plain_matrix, plain_pass
 from tests.oracles import action
@@ -15,9 +18,8 @@ def by_blocks(values, x, y):
 
 
 def plain_if_it_says_so(values, x, y):
-    passed, underflows = plain_pass(values.ravel(), plain_matrix(x, y))
-    passed = passed.reshape(-1, len(x)).T
-    return jnp.where(underflows, by_blocks(values, x, y), passed)
+    passed = plain_pass(values.ravel(), plain_matrix(x, y)).reshape(-1, len(x)).T
+    return jnp.where(jnp.isnan(passed), by_blocks(values, x, y), passed)
 
 
 @pytest.mark.parametrize("one_pass", [by_blocks, plain_if_it_says_so])
@@ -52,3 +54,32 @@ def test_grid_readouts_do_not_form_the_plan():
 
     compiled = jax.jit(readouts).lower(jnp.ones((256, 256)), jax.random.key(0)).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 4 * 256**4 / 50
+
+
+@pytest.mark.parametrize("width", [6.0, 400.0], ids=["blocks", "one by one"])
+def test_from_a_large_lattice_to_scattered_points(width):
+    rng = np.random.default_rng(0)
+    axes = width * np.linspace(1, -1, 110), np.sort(rng.uniform(-20, 20, 90))
+    lattice = Lattice(tuple(jnp.asarray(axis, "float32") for axis in axes))
+    cells = np.asarray(lattice.points(), float)
+    points = np.float32(rng.uniform(-1.2, 1.2, (70, 2)) * [width, 20])
+    potential, mass = np.float32(cells @ [3.0, -5.0]), np.float32(rng.uniform(size=len(cells)) > 0.3)
+
+    def total(points):
+        log_sums = once.log_apply(Scatter(points), lattice, jnp.asarray(potential), jnp.asarray(mass))
+        return log_sums.sum(), log_sums
+
+    slopes, found = jax.jit(jax.grad(total, has_aux=True))(points)
+    terms = np.where(mass > 0, potential - ((points[:, None] - cells[None]) ** 2).sum(axis=2) / 2, -np.inf)
+    np.testing.assert_allclose(found, logsumexp(terms, axis=1), rtol=2e-6, atol=1e-4)
+    np.testing.assert_allclose(slopes, softmax(terms, axis=1) @ cells - points, atol=2e-3, rtol=1e-4)
+
+
+def test_a_pass_in_tiles_of_lines(monkeypatch):
+    monkeypatch.setattr(hardware, "CPU", hardware.CPU._replace(tile=2**12))
+    rng = np.random.default_rng(0)
+    x, y, shifts = np.linspace(-9, 9, 61), np.linspace(-8, 8, 57), rng.normal(size=203)
+    values = 30 * rng.normal(size=(57, 203))
+    found = gaussian_pass(*(jnp.asarray(each, "float32") for each in (values, x, y, shifts)), ((4, 4),))
+    wanted = logsumexp(values - (x[:, None, None] - y[:, None] - shifts) ** 2 / 2, axis=1)
+    np.testing.assert_allclose(found, wanted, atol=1e-4)

@@ -34,13 +34,14 @@ KERNELS = {
 }
 
 
+ACCELERATED = jax.make_user_context(False)  # keeps these traces apart from the other tests'
+
+
 @pytest.fixture(scope="module", autouse=True)
 def _as_on_an_accelerator():
-    with pytest.MonkeyPatch.context() as patch:
+    with pytest.MonkeyPatch.context() as patch, ACCELERATED(True):
         patch.setattr(hardware, "CPU", hardware.ACCELERATOR)
-        jax.clear_caches()
         yield
-    jax.clear_caches()
 
 
 @pytest.mark.parametrize("kernel", KERNELS)

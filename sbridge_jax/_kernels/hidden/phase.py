@@ -37,6 +37,9 @@ _MIDDLE_BLOCK, _VELOCITY_BLOCK = 11, 13
 _SITE_BLOCKS = 32, 10, 1  # lengths to try in turn, since the sites may be any distance apart
 
 
+_FEW_TERMS = 2**17  # in a pass. A log-sum-exp of them takes 0.1 ms, and blocks would take seconds to compile
+
+
 def _counts(axis: Vector, length: int) -> int:
     return -(-len(axis) // length)
 
@@ -60,6 +63,8 @@ def _carry_along(
     inward = tuple(sorted(set(_options(z, x, site_blocks))))
     outward = tuple(sorted({(sites, middle) for middle, sites in _options(z, y, site_blocks)}))
     values = jnp.moveaxis(lines, 0, 2).reshape(len(x), -1)
+    if values.size * len(z) <= _FEW_TERMS:
+        inward, outward = ((len(z), len(x)),), ((len(y), len(z)),)
     values = gaussian_pass(values, z, x, jnp.repeat(shear * v, len(lines)), inward)
     values = _turn_along(values.reshape(len(z), len(v), -1).swapaxes(0, 1), w, v).swapaxes(0, 1)
     values = gaussian_pass(values.reshape(len(z), -1), y, z, jnp.repeat(shear * w, len(lines)), outward)

@@ -196,12 +196,12 @@ def _nodes_needed(edges: Float[Array, " n"], spread: Scalar) -> Scalar:
 
 
 def _near_edges(sites: Sites, mass: Float[Array, " n"], edges: Edges, margin: Float[Array, " d"]) -> Scalar:
-    low, high = (jnp.stack(cell_indices(sites.points() + shift[None], edges)) for shift in (-margin, margin))
+    low, high = (jnp.stack(cell_indices(sites.map(jnp.add, shift), edges)) for shift in (-margin, margin))
     return jnp.where((low != high).any(axis=0), mass, 0).sum()
 
 
 def _bin(sites: Sites, mass: Float[Array, " n"], edges: Edges) -> Masses:
     shape = tuple(len(edge) + 1 for edge in edges)
-    cells = jnp.ravel_multi_index(cell_indices(sites.points(), edges), shape, mode="clip")
+    cells = jnp.ravel_multi_index(cell_indices(sites, edges), shape, mode="clip")
     padded = bincount(cells, mass, math.prod(shape)).reshape(shape)
     return padded[(slice(1, -1),) * len(edges)]
