@@ -15,7 +15,7 @@ from .measure import side_by_side, timed
 from .report import duration, table
 from .solvers import OURS, SOLVERS
 
-_GRACE = 10.0  # seconds that a peer's call may take in any case
+_GRACE = 3.0  # seconds that a peer's call may take in any case
 _HOPELESS = 40  # times our own time
 
 

@@ -56,11 +56,14 @@ def ours(workload):
     return compiled(workload, solve_one)
 
 
-def ott_solver(workload, kernel=False, momentum=None, anderson=False, tuned=True, streamed=False, **more):
-    """A function from (a, b, x, y) to OTT's output."""
+def ott_solver(
+    workload, kernel=False, momentum=None, anderson=False, tuned=True, streamed=False, start=None, **more
+):
+    """A function from (a, b, x, y) to OTT's output. It may `start` with a "schedule" or from "Gaussians"."""
     import jax
     from jax.interpreters import batching
-    from ott.geometry import geometry, grid, pointcloud
+    from ott.geometry import epsilon_scheduler, geometry, grid, pointcloud
+    from ott.initializers.linear import initializers
     from ott.problems.linear import linear_problem
     from ott.solvers.linear import acceleration, sinkhorn
 
@@ -76,7 +79,12 @@ def ott_solver(workload, kernel=False, momentum=None, anderson=False, tuned=True
         options["momentum"] = acceleration.Momentum(value=momentum)
     if anderson:
         options["anderson"] = acceleration.AndersonAcceleration(memory=5, refresh_every=1)
-    solver, epsilon = sinkhorn.Sinkhorn(threshold=workload.tol, **options | more), 2 * workload.epsilon
+    epsilon = 2 * workload.epsilon
+    if start == "Gaussians":
+        options["initializer"] = initializers.GaussianInitializer()
+    elif start == "schedule":
+        epsilon = epsilon_scheduler.Epsilon(epsilon, init=100.0, decay=0.7)
+    solver = sinkhorn.Sinkhorn(threshold=workload.tol, **options | more)
 
     def solve_one(a, b, x, y):
         if len(workload.axes) > 1:
@@ -85,7 +93,7 @@ def ott_solver(workload, kernel=False, momentum=None, anderson=False, tuned=True
             space = pointcloud.PointCloud(x, y, epsilon=epsilon, batch_size=128 if on_cpu else 4096)
         else:
             space = pointcloud.PointCloud(x, y, epsilon=epsilon)
-            if tuned:
+            if tuned and start != "Gaussians":
                 space = geometry.Geometry(cost_matrix=space.cost_matrix, epsilon=epsilon)
         return solver(linear_problem.LinearProblem(space, a.ravel(), b.ravel()))
 
@@ -134,6 +142,26 @@ def pot(workload, method="sinkhorn", dtype=np.float32, slack=1.0, steps=20_000):
     return _looped(workload, solve_one, dtype)
 
 
+def pot_batch(workload):
+    import ot
+
+    if not workload.batched:
+        raise ValueError("not a batch")
+    warnings.simplefilter("ignore")
+    a, b = workload.a, workload.b
+
+    def run():
+        if workload.axes:
+            costs = np.broadcast_to(ot.dist(workload.x, workload.y), (*a.shape, b.shape[1]))
+        else:
+            costs = ot.batch.dist_batch(workload.x, workload.y)
+        threshold = workload.tol / np.sqrt(b.shape[1])
+        found = ot.solve_batch(costs, 2 * workload.epsilon, a, b, 20_000, threshold, method="sinkhorn")
+        return Answer(tuple(map(np.log, found.potentials)))
+
+    return run
+
+
 def regot(workload, method):
     import regot
 
@@ -159,6 +187,9 @@ OTT_SETTINGS = {
     "OTT momentum 1.8": {"momentum": 1.8},
     "OTT adaptive momentum": {"momentum": "adaptive"},
     "OTT Anderson": {"anderson": True},
+    "OTT schedule, momentum 1.5": {"start": "schedule", "momentum": 1.5},
+    "OTT Gaussian start, momentum 1.5": {"start": "Gaussians", "momentum": 1.5},
+    "OTT kernel, Gaussian start": {"start": "Gaussians", "kernel": True},
 }
 SOLVERS = {
     OURS: ours,
@@ -167,6 +198,7 @@ SOLVERS = {
     "POT, looser stop": functools.partial(pot, slack=1.5),
     "POT float64": functools.partial(pot, dtype=np.float64),
     "POT stabilised": functools.partial(pot, method="sinkhorn_stabilized", dtype=np.float64),
+    "POT solve_batch": pot_batch,
     "RegOT SPLR": functools.partial(regot, method="splr"),
     "RegOT L-BFGS": functools.partial(regot, method="lbfgs_dual"),
 }
