@@ -18,18 +18,18 @@ from .._inputs.failures import Status, Verdict, blank_if
 from .._inputs.snapshots import Cloud, Grid, Snapshot
 from .._inputs.times import locate
 from .._jax.alike import Tree
-from .._jax.eager import as_arguments, as_results, held, is_eager, namespace
+from .._jax.eager import as_arguments, as_results, is_eager, namespace, on_host
 from .._jax.module import Result, remembered
 from .._jax.series import Series
 from .._numerics.arrays import Scalar
 from .._numerics.compensated import Compensated
-from .._numerics.padding import matrix_resized, resized, site_classes, size_class
+from .._numerics.padding import resized, size_class
 from .._references.base import Unbalanced
 from .._references.laws import NO_GRID, Interval, SpatialLaw, path_law
 from .._solver.systems.base import Potentials
 from . import readouts
 from .outside import announce_outside
-from .readouts import Timeline
+from .timeline import Timeline, between, first_rows, on_sites
 
 MAX_PLAN = 2**29
 _LARGEST_CUT = (
@@ -105,12 +105,12 @@ class Bridge(Result):
         interval = self._interval_within(i, max_entries)
         # The check goes on a factor, since on the matrix it would cost a copy.
         total = self._counted(np.ones((), self.cost.dtype), i)
-        return self._between(readouts.plan(interval, total), i)
+        return between(*self._ends(i), readouts.plan(interval, total))
 
     def log_plan(self, i: int = 0, *, max_entries: int = MAX_PLAN) -> Float[Array, "n m"]:
         """The logarithm of `plan(i)`, also where that underflows. Impossible moves give -inf."""
         logs = readouts.log_plan(self._interval_within(i, max_entries), self._log_total(i))
-        return self._between(self._vouch(logs), i)
+        return between(*self._ends(i), self._vouch(logs))
 
     @abc.abstractmethod
     def transport_cost(self, i: int = 0) -> Scalar:
@@ -158,7 +158,7 @@ class Bridge(Result):
                 f"({gigabytes:.3g} GB), more than max_entries = {max_entries}. "
                 "Use push, pull or sample, which do not form it, or raise the limit: plan(max_entries=...)."
             )
-        return self._least_interval(i) if rows * columns > _LARGEST_CUT else self._interval(i)
+        return self._timeline().least_interval(i) if rows * columns > _LARGEST_CUT else self._interval(i)
 
     def push(self, w: Any, i: int = 0) -> Float[Array, "..."]:
         """`w @ plan(i)`, without forming the plan: where the mass weighted by `w` arrives.
@@ -178,13 +178,13 @@ class Bridge(Result):
     def _carried(self, readout: Callable, w: Any, i: int, side: int) -> Array:
         """From weights on one side of a plan to those on the other."""
         here, there = self._ends(i)[side], self._ends(i)[1 - side]
-        weights = held(as_float(w, "w", masked=0.0)).astype(self.cost.dtype)
+        weights = on_host(as_float(w, "w", masked=0.0)).astype(self.cost.dtype)
         shape = here.mass.shape
         if weights.shape[: len(shape)] != shape:
             raise ValueError(f"w has shape {weights.shape}, but that snapshot's mass has shape {shape}.")
         interval = self._interval(i, weights)
         columns = resized(weights.reshape(here.mass.size, -1), interval.shape[side], axis=0)
-        return self._on(there, self._counted(readout(interval, columns), i), weights.shape[len(shape) :])
+        return on_sites(there, self._counted(readout(interval, columns), i), weights.shape[len(shape) :])
 
     @abc.abstractmethod
     def log_factors(self, i: int = 0) -> tuple[Float[Array, "..."], Float[Array, "..."]]:
@@ -208,9 +208,7 @@ class Bridge(Result):
             t: any time from the first snapshot's to the last's, or an array of them, whose axes come first.
             grid: where the snapshots share none, a `Grid` (its mass is ignored) or a tuple of axes.
         """
-        times = (t if isinstance(t, Compensated) else as_instants(t, "t", self.cost.dtype)).astype(
-            self.cost.dtype
-        )
+        times = self._times(t)
         if not times.rounded.size:
             raise ValueError("t is empty. Give at least one time.")
         if grid is not None:
@@ -236,10 +234,10 @@ class Bridge(Result):
         shape = times.rounded.shape
         if not shape:
             return self._settle(*readout(times))
-        flat = jax.tree.map(lambda part: held(part).ravel(), times)
+        flat = jax.tree.map(lambda part: on_host(part).ravel(), times)
         if is_eager((self, times)):
             # One program then serves any number of times.
-            values = [held(self._settle(*readout(flat.at(k)))) for k in range(len(flat.rounded))]
+            values = [on_host(self._settle(*readout(flat.at(k)))) for k in range(len(flat.rounded))]
             stack = namespace(*values).stack(values)
         else:
             stack, verdicts = lax.map(readout, flat)
@@ -291,7 +289,7 @@ class Bridge(Result):
             raise ValueError(f"times must be a vector, but has shape {moments.rounded.shape}.")
         num = operator.index(num)
         count = size_class(num) if is_eager((source, key, moments)) else num
-        return self._first_rows(self._settle(*sampler(source, key, count, moments, *options)), num)
+        return first_rows(self._settle(*sampler(source, key, count, moments, *options)), num)
 
     @abc.abstractmethod
     def _cross_entropy(self) -> Scalar:
@@ -302,24 +300,16 @@ class Bridge(Result):
         """A stack of laws, which tells their kind."""
         return self.intervals.stacks[0].law
 
-    def _pads(self, *others: Any) -> bool:
-        """Whether a readout should pad the snapshots to a size class, as an eager solve does."""
-        resizable = self.intervals.stacks[0].resizable and all(each.paddable for each in self.snapshots)
-        return resizable and is_eager((self.intervals, others))
-
     def _timeline(self) -> Timeline:
         return Timeline(self._single().snapshots, self.intervals, self.clock)
 
     def _padded_timeline(self, *others: Any) -> Timeline:
         """For a readout whose result does not depend on the sizes of the snapshots."""
-        return self._single()._in_classes() if self._pads(*others) else self._timeline()
+        return self._in_classes() if self._timeline().pads(*others) else self._timeline()
 
     @remembered
     def _in_classes(self) -> Timeline:
-        (size,) = site_classes([max(snapshot.mass.size for snapshot in self.snapshots)])
-        snapshots = tuple(snapshot.resized(size) for snapshot in self.snapshots)
-        intervals = self.intervals.map_stacks(lambda stack: stack.resized(*site_classes(stack.shape)))
-        return as_results(Timeline(snapshots, intervals, self.clock), like=self.cost)
+        return self._timeline().in_classes()
 
     def _at_points(self, readout: Callable, t: Any, points: Any, **options: bool) -> Any:
         time, cloud = self._time(t), self._points(points)
@@ -327,21 +317,7 @@ class Bridge(Result):
         if is_eager((self.intervals, time, cloud)):
             cloud = cloud.resized(size_class(count))
         found = readout(self._padded_timeline(time, cloud), time, cloud, **options)
-        return self._first_rows(self._settle(*found), count)
-
-    def _first_rows(self, value: Tree, count: int) -> Tree:
-        return as_results(jax.tree.map(lambda leaf: resized(leaf, count, axis=0), value), like=self.cost)
-
-    def _on(self, snapshot: Snapshot, values: Array, extra: tuple[int, ...] = ()) -> Array:
-        """Values for each site of a padded snapshot, in the shape of its mass."""
-        shape = *snapshot.mass.shape, *extra
-        values = resized(values, snapshot.mass.size, axis=0)
-        return as_results(values if values.shape == shape else held(values).reshape(shape), like=self.cost)
-
-    def _between(self, matrix: Array, i: int) -> Array:
-        """A matrix between padded snapshots, on their true sites."""
-        rows, columns = (snapshot.mass.size for snapshot in self._ends(i))
-        return as_results(matrix_resized(matrix, rows, columns), like=self.cost)
+        return first_rows(self._settle(*found), count)
 
     def _single(self) -> Any:
         if self.status.ndim:
@@ -358,23 +334,21 @@ class Bridge(Result):
     def _interval(self, i: int, *others: Any) -> Interval:
         """In size classes if a readout of it and the `others` should be. Its results may be padded."""
         self._ends(i)
-        if self._pads(*others):
+        if self._timeline().pads(*others):
             return as_arguments(self._in_classes().intervals[i], like=self.cost)
-        return self._least_interval(i)
+        return self._timeline().least_interval(i)
 
-    def _least_interval(self, i: int) -> Interval:
-        interval = self.intervals[i]
-        if interval.resizable:
-            interval = interval.resized(*(snapshot.mass.size for snapshot in self._ends(i)))
-        return as_arguments(interval, like=self.cost)
+    def _times(self, t: Any) -> Compensated:
+        dtype = self.cost.dtype
+        return t.astype(dtype) if isinstance(t, Compensated) else as_instants(t, "t", dtype)
 
     def _time(self, t: Any) -> Compensated:
-        t = t if isinstance(t, Compensated) else as_instants(t, "t", self.cost.dtype)
+        t = self._times(t)
         if t.rounded.shape != ():
             raise ValueError(
                 f"t must be a scalar, but has shape {t.rounded.shape}. For several times use jax.vmap."
             )
-        return t.astype(self.cost.dtype)
+        return t
 
     def _in_space(self, place: Tree, dimension: int, name: str) -> Tree:
         path_law(self._law).in_space()

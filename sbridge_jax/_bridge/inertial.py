@@ -22,7 +22,8 @@ from .._numerics.sampling import draw_many
 from .._references.inertial import splines
 from .._references.inertial.base import Hidden
 from .base import Bridge
-from .readouts import Timeline, inside, point_faults, readout
+from .readouts import inside, point_faults
+from .timeline import Timeline, readout
 from .weights import with_weights
 
 _NO_FACTORS = "An inertial bridge's factors depend on the velocity. Use phase_density or control."

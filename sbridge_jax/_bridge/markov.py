@@ -9,6 +9,7 @@ from .._numerics.arrays import Scalar, dot
 from . import readouts
 from .base import Bridge
 from .paths import sample_paths
+from .timeline import on_sites
 
 
 class MarkovBridge(Bridge):
@@ -24,7 +25,7 @@ class MarkovBridge(Bridge):
     def log_factors(self, i: int = 0) -> tuple[Float[Array, "..."], Float[Array, "..."]]:
         forward, backward = self._vouch(readouts.log_factors(self._interval(i), self._log_total(i)))
         start, end = self._ends(i)
-        return self._on(start, forward), self._on(end, backward)
+        return on_sites(start, forward), on_sites(end, backward)
 
     def log_factors_at(self, t: Any, points: Any) -> tuple[Float[Array, " k"], Float[Array, " k"]]:
         return self._at_points(readouts.log_factors_at, t, points)

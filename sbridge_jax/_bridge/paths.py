@@ -17,7 +17,7 @@ from .._numerics.compensated import Compensated
 from .._numerics.logs import log_mass
 from .._numerics.sampling import Draw, draw_many
 from .._references.laws import NO_TIMES, Interval, MarkovLaw, Trip
-from .readouts import Timeline, is_light
+from .timeline import Timeline, is_light
 from .weights import with_weights
 
 

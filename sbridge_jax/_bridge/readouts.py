@@ -1,20 +1,13 @@
 """The compiled bodies of `Bridge`'s methods. Each returns its value and a verdict on it."""
 
-import functools
-import itertools
-from collections.abc import Sequence
-from typing import Any, NamedTuple
-
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from .._inputs.failures import Fault, Status, Verdict
-from .._inputs.snapshots import Cloud, Grid, Snapshot, as_series
+from .._inputs.snapshots import Cloud, Grid, Snapshot
 from .._inputs.times import Moment, Place, locate, time_faults
-from .._jax.programs import LIGHT_SITES, Function, program
-from .._jax.rules import values_apart
-from .._jax.series import Series
+from .._jax.programs import program
 from .._kernels.base import LogOperator
 from .._kernels.dense import Dense, plan_matrix
 from .._kernels.gaussian.base import Gaussian
@@ -22,61 +15,11 @@ from .._numerics.arrays import Scalar, Vector, choose, dot
 from .._numerics.compensated import Compensated
 from .._numerics.logs import LOG_ZERO, log_mass
 from .._references.base import moments, rounded_away
-from .._references.diffusion.killed_transition import KilledTransition
-from .._references.laws import NO_TIMES, Interval, PathLaw, Transition
+from .._references.laws import NO_TIMES, Interval, PathLaw
+from .timeline import Timeline, is_light, readout
 
 # Between snapshots a path's noise is narrower, and a value at one point averages no error away.
 _SHARPER = 0.2
-
-
-class Timeline(NamedTuple):
-    """What a readout at some time needs of a timeline."""
-
-    snapshots: tuple[Snapshot, ...]
-    intervals: Series
-    clock: Compensated
-
-    @property
-    def laws(self) -> Series:
-        return self.intervals.map_stacks(lambda stack: stack.law)
-
-    def unpadded(self) -> list[Interval]:
-        sizes = itertools.pairwise(snapshot.mass.size for snapshot in self.snapshots)
-        return [interval.resized(*shape) for interval, shape in zip(self.intervals, sizes, strict=True)]
-
-    def observed_density(self, place: Place, points: Cloud) -> Float[Array, " k"]:
-        """That of the nearest snapshot."""
-        return as_series(self.snapshots).apply(lambda snapshot: snapshot.density(points), place.nearest)
-
-
-def _stacks(source: Interval | Timeline) -> Sequence[Interval]:
-    return [source] if isinstance(source, Interval) else source.intervals.stacks
-
-
-def is_light(source: Interval | Timeline, *_: Any) -> bool:
-    """As `Problem.is_light`."""
-    stacks = _stacks(source)
-    held = all(
-        isinstance(stack.law, Transition) and not isinstance(stack.law, KilledTransition) for stack in stacks
-    )
-    return held and max(max(stack.shape) for stack in stacks) <= LIGHT_SITES
-
-
-def readout(function: Function) -> Function:
-    """Compile a readout of an interval or a timeline. Its options come by keyword."""
-
-    @program(is_light)
-    def compiled(source: Interval | Timeline, arguments: tuple, options: dict[str, bool]) -> Any:
-        bound = functools.partial(function, **options)
-        # A kernel that is held has no quicker form for values alone.
-        held = all(stack.steady is not None for stack in _stacks(source))
-        return (bound if held else values_apart(bound))(source, *arguments)
-
-    @functools.wraps(function)
-    def call(source: Interval | Timeline, *arguments: Any, **options: bool) -> Any:
-        return compiled(source, arguments, options)
-
-    return call  # pyright: ignore[reportReturnType]
 
 
 @program(is_light)

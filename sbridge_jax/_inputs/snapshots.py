@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._jax.eager import as_array, as_results, held, namespace, seen
+from .._jax.eager import as_array, as_results, namespace, on_host, seen
 from .._jax.module import Module, replaced
 from .._jax.series import Series, grouped, shape_of, stacked
 from .._numerics.arrays import Flag, Scalar
@@ -201,14 +201,16 @@ class Cloud(Snapshot):
         if len(shape) not in (1, 2) or 0 in shape:
             raise ValueError(f"Cloud's points must have a non-empty shape (n, d) or (n,), not {shape}.")
         if len(shape) == 1:
-            parts = as_results([held(part)[:, None] for part in parts], like=parts)
+            parts = as_results([on_host(part)[:, None] for part in parts], like=parts)
         self.points, self._remainder = parts
         if mass is None:
             mass = np.ones(shape[0], self.points.dtype)
         mass = as_array(as_float(mass, "Cloud's mass", masked=0.0))
         if mass.shape != shape[:1]:
             raise ValueError(f"Cloud's mass has shape {mass.shape}, but there are {shape[0]} points.")
-        self.mass = mass if absent is None else as_array(namespace(held(mass)).where(absent, 0, held(mass)))
+        self.mass = (
+            mass if absent is None else as_array(namespace(on_host(mass)).where(absent, 0, on_host(mass)))
+        )
 
     @property
     def dimension(self) -> int:
@@ -288,7 +290,7 @@ def stack_of(snapshots: Sequence[Snapshot], size: int) -> Any:
     if len(snapshots) == 1:
         return snapshots[0].resized(size)
     if not snapshots[0].paddable:
-        return stacked(jax.tree.map(held, list(snapshots)))
+        return stacked(jax.tree.map(on_host, list(snapshots)))
     sites = jax.tree.map(
         lambda *leaves: padded_stack(leaves, size), *(replaced(each, mass=None) for each in snapshots)
     )

@@ -52,7 +52,7 @@ def constant(array: Any) -> Any:
     return lax.stop_gradient(array) if isinstance(array, Tracer) else array
 
 
-def held(array: Any) -> Any:
+def on_host(array: Any) -> Any:
     """The array in NumPy, unless it is traced, or too large to fetch from its devices."""
     if isinstance(array, Tracer) or not isinstance(array, jax.Array):
         return array

@@ -1,6 +1,5 @@
 """The bases of the pytree classes."""
 
-import copy
 import functools
 import weakref
 from collections.abc import Callable
@@ -43,7 +42,7 @@ Same = TypeVar("Same", bound=eqx.Module)
 
 def replaced(module: Same, **fields: Any) -> Same:
     """A copy with other fields, several times quicker than `eqx.tree_at`."""
-    module = copy.copy(module)
-    for name, value in fields.items():
-        object.__setattr__(module, name, value)
-    return module
+    # Equinox's own `__new__` holds on to an object until its `__init__` has run.
+    copy = object.__new__(type(module))
+    vars(copy).update(vars(module), **fields)
+    return copy

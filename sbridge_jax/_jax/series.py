@@ -12,7 +12,7 @@ from jax import lax
 from jaxtyping import Array, Int
 
 from . import control
-from .eager import held, namespace
+from .eager import namespace, on_host
 from .module import Module
 
 Members = tuple[int, ...]
@@ -56,13 +56,13 @@ class Series(Module):
         group, position = self._places()[index]
         if len(self.groups[group]) == 1:
             return self.stacks[group]
-        return jax.tree.map(lambda leaf: held(leaf)[position], self.stacks[group])
+        return jax.tree.map(lambda leaf: on_host(leaf)[position], self.stacks[group])
 
     def __iter__(self) -> Iterator[Any]:
         items = {}
         for stack, group in zip(self.stacks, self.groups, strict=True):
             leaves, structure = jax.tree.flatten(stack)
-            rows = [[leaf] if len(group) == 1 else _rows(held(leaf)) for leaf in leaves]
+            rows = [[leaf] if len(group) == 1 else _rows(on_host(leaf)) for leaf in leaves]
             for position, index in enumerate(group):
                 items[index] = structure.unflatten(each[position] for each in rows)
         return (items[index] for index in range(len(self)))

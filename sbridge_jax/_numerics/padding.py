@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._jax.eager import held, namespace
+from .._jax.eager import namespace, on_host
 
 # Three classes to each doubling. Round numbers and powers of two, about which sizes cluster, are well inside.
 _CLASSES = 9, 11, 14
@@ -23,7 +23,7 @@ _ALIKE = 1.12  # snapshots within this factor of each other share a class
 
 # Problems share one size if that multiplies their pairs of sites by at most this, or adds only a few.
 _MOST_WASTE = 4
-_FEW_PAIRS = 2**22
+_FEW_PAIRS = 2**20
 
 
 def size_class(size: int) -> int:
@@ -39,7 +39,7 @@ def site_classes(sizes: Sequence[int]) -> tuple[int, ...]:
     """`size_class` for snapshots that are solved together, where each new combination costs seconds."""
     if max(sizes) <= _ALIKE * min(sizes):
         sizes = [max(sizes)] * len(sizes)
-    return tuple(map(_sites_class, sizes))
+    return tuple(map(_sites_class if max(sizes) * _FEWEST_SITES <= _FEW_PAIRS else size_class, sizes))
 
 
 def _sites_class(size: int) -> int:
@@ -68,7 +68,7 @@ def resized(array: Any, size: int, axis: int = -1, mass: bool = False) -> Any:
     """Cut or padded along an axis, in NumPy if that can be done. A `mass` is padded with zeros."""
     if array.shape[axis] == size:
         return array
-    array = held(array)
+    array = on_host(array)
     return (_resized if isinstance(array, np.ndarray) else _resized_by_jax)(array, size, axis, mass)
 
 
@@ -98,7 +98,7 @@ def padded_stack(arrays: Sequence[Any], size: int, mass: bool = False) -> Any:
     """`stacked`, once each has been `resized` along its first axis. However many, it is two operations."""
     if len(arrays) == 1:
         return resized(arrays[0], size, 0, mass)
-    arrays = list(map(held, arrays))
+    arrays = list(map(on_host, arrays))
     if all(isinstance(array, np.ndarray) for array in arrays):
         return np.stack([resized(array, size, 0, mass) for array in arrays])
     return _gathered(arrays, size, mass)

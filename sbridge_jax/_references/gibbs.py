@@ -42,6 +42,7 @@ _TOO_DEAR = (
     "float64 or a larger epsilon. If a huge cost is meant to forbid a move, the problem is infeasible."
 )
 _COPIES = 5  # of the matrix, that a solve holds at once
+_LARGEST_PADDED = 2**24  # entries. Padding takes three more copies of the matrix
 _NEGLIGIBLE = 1e-4  # in the log kernel
 _MOST_ROUNDING = 0.06  # the spacing of floats at the plan's mean log kernel. A plan is then within 1%
 
@@ -90,6 +91,8 @@ class Gibbs(Markov):
         return replaced(self, epsilon=epsilon), [fault]
 
     def padded(self, shape: Shape, padded: Shape) -> "Gibbs | None":
+        if math.prod(padded) > _LARGEST_PADDED:
+            return None
         if callable(self.cost):
             # The limits are on the true sizes, and so are their messages.
             within = min(self.max_entries, self.max_bytes / (_COPIES * self.epsilon.dtype.itemsize))
@@ -182,7 +185,10 @@ class GibbsTransition(Transition):
     offsets: tuple[Vector, Vector]
     epsilon: Scalar
     temperature: Scalar
-    resizable: ClassVar[bool] = True
+
+    @property
+    def resizable(self) -> bool:
+        return math.prod(self.frozen.shape) <= _LARGEST_PADDED
 
     def resized(self, rows: int, columns: int) -> "GibbsTransition":
         frozen = replaced(self.frozen, log_kernel=matrix_resized(self.frozen.log_kernel, rows, columns))

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -172,7 +172,10 @@ class Transition(Module):
     offsets: eqx.AbstractVar[tuple[Vector, Vector]]
     epsilon: eqx.AbstractVar[Scalar]
     temperature: eqx.AbstractVar[Scalar]  # what the log kernel is inversely proportional to
-    resizable: ClassVar[bool] = False
+
+    @property
+    def resizable(self) -> bool:
+        return False
 
     def resized(self, rows: int, columns: int) -> "Transition":
         """If it is `resizable`, the same between snapshots that have been cut or padded."""

@@ -15,7 +15,7 @@ from .._inputs.failures import Fault, Status
 from .._inputs.snapshots import Snapshot, Soft, as_snapshot
 from .._inputs.times import as_times, checked_times, durations
 from .._jax.batching import varies_alone
-from .._jax.eager import as_array, as_results, held, is_eager, seen
+from .._jax.eager import as_array, as_results, is_eager, on_host, seen
 from .._jax.hardware import replicated
 from .._jax.module import replaced
 from .._jax.programs import LIGHT_SITES, program
@@ -41,7 +41,7 @@ class Problem(NamedTuple):
         if not self.reference.has_sizes:
             return self
         problem = self.checked()[0] if is_eager(self) else _repaired(self)
-        steps = as_array(durations(jax.tree.map(held, problem.times)))
+        steps = as_array(durations(jax.tree.map(on_host, problem.times)))
         return self._replace(sizes=problem.reference.choose_sizes(problem.snapshots, steps, spare))
 
     @property
@@ -133,7 +133,7 @@ def as_problem(marginals: Any, reference: Any, times: Any, names: Sequence[str] 
     def cast(leaf: Any) -> Any:
         # A weak type is part of jit's key, so `1.0` and `jnp.float32(1)` would compile twice.
         differs = eqx.is_inexact_array(leaf) and (leaf.dtype != dtype or getattr(leaf, "weak_type", False))
-        if differs and isinstance(known := held(leaf), np.ndarray):
+        if differs and isinstance(known := on_host(leaf), np.ndarray):
             return as_results(known.astype(dtype), like=leaf)
         return lax.convert_element_type(leaf, dtype) if differs else leaf
 

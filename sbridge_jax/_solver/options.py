@@ -6,7 +6,7 @@ import numpy as np
 
 from .._inputs.conversion import as_parameter
 from .._inputs.failures import Fault, Status
-from .._jax.eager import held, seen
+from .._jax.eager import on_host, seen
 from .._numerics.arrays import Count
 from .lbfgs import LBFGS
 from .methods import Method
@@ -62,7 +62,7 @@ def make_settings(
     if tol is None:
         tol, eased = np.array(_TOL_32 if dtype == np.float32 else _TOL_64, dtype)
     else:
-        tol = eased = held(as_parameter(tol, "tol")).astype(dtype)
+        tol = eased = on_host(as_parameter(tol, "tol")).astype(dtype)
     if isinstance(max_steps, int | float):
         max_steps = np.int32(min(max_steps, MOST_STEPS))
     rows = max(int(max_steps), 1) if history else 0
@@ -70,7 +70,7 @@ def make_settings(
         method=method,
         tol=tol,
         eased_tol=eased,
-        max_steps=held(max_steps).astype(np.int32),
+        max_steps=on_host(max_steps).astype(np.int32),
         history=rows,
         progress=progress,
         may_resolve=may_resolve,

@@ -1,6 +1,8 @@
 """Padding saves compilations, and nobody sees it."""
 
+import gc
 import itertools
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -139,14 +141,24 @@ def test_bad_input_is_refused_before_the_solve_compiles(compilations):
     assert not {"jit(_solved)", "jit(_divergence)"} & set(compilations)
 
 
+def test_nothing_outlives_a_bridge():
+    bridge = sb.solve(clouds(41, 50), sb.Brownian(0.5))
+    bridge.plan()
+    parts = [weakref.ref(each) for each in (bridge, bridge.snapshots[0], bridge._in_classes().snapshots[0])]
+    del bridge
+    gc.collect()
+    assert not any(part() for part in parts)
+
+
 def test_the_cost_of_padding_is_bounded():
     assert all(size <= size_class(size) <= 1.29 * size for size in range(1, 20_000))
     assert len({site_classes([size]) for size in range(1, 8193)}) <= 3 * np.log2(8192 / 64)
+    assert site_classes([3, 500_000])[0] == 3
     rng = np.random.default_rng(0)
     for count in 2, 30, 3000:
         true = np.exp(rng.uniform(0, 10, (count, 2))).astype(int)
         true[::3, 1] = true[::3, 0]
         padded = np.array(shared_shapes(true.tolist()))
         groups = len(np.unique(padded, axis=0))
-        assert (padded >= true).all() and (padded[::3, 0] == padded[::3, 1]).all() and groups < 60
-        assert padded.prod(axis=1).sum() <= 4 * true.prod(axis=1).sum() + groups * 2**22
+        assert (padded >= true).all() and (padded[::3, 0] == padded[::3, 1]).all() and groups < 80
+        assert padded.prod(axis=1).sum() <= 4 * true.prod(axis=1).sum() + groups * 2**20

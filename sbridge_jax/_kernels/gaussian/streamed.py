@@ -15,7 +15,7 @@ from ..._inputs.sites import Scatter, Sites
 from ..._jax import control, hardware
 from ..._jax.alike import alike, map_alike
 from ..._jax.batching import batch_max, pooled
-from ..._jax.eager import held, namespace
+from ..._jax.eager import namespace, on_host
 from ..._jax.module import replaced
 from ..._jax.series import stacked
 from ..._numerics.arrays import Count, Scalar, Vector, dot
@@ -76,7 +76,7 @@ class Streamed(Gaussian):
 
 def _reordered(order: Any, size: int) -> Any:
     """An order of the first `size` sites. New ones come last."""
-    order = held(order)
+    order = on_host(order)
     xp = namespace(order)
     if size < order.shape[-1]:
         return xp.take_along_axis(order, xp.argsort(order >= size, stable=True)[..., :size], -1)

@@ -190,7 +190,10 @@ class BrownianTransition(Diffusion):
     origin: Compensated
     shift: PerAxis
     stretch: PerAxis
-    resizable: ClassVar[bool] = True
+
+    @property
+    def resizable(self) -> bool:
+        return True
 
     def resized(self, rows: int, columns: int) -> "BrownianTransition":
         return replaced(

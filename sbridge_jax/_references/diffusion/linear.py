@@ -290,7 +290,10 @@ class LinearTransition(Diffusion):
     x: Sites  # each about its own mean
     y: Sites
     own: tuple[Vector, Vector]  # the offsets, less what the course accounts for
-    resizable: ClassVar[bool] = True
+
+    @property
+    def resizable(self) -> bool:
+        return True
 
     def resized(self, rows: int, columns: int) -> "LinearTransition":
         return replaced(
