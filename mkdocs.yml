@@ -31,6 +31,7 @@ nav:
   - plotting.md
   - derivatives.md
   - fitting.md
+  - compiling.md
   - scale.md
   - failures.md
   - mathematics.md
