@@ -167,13 +167,16 @@ class AxisByAxis(Sweeper):
         if hardware.sizes().waits_for_host:
             choices = [[block] for block in blocks]
             exact_form = first_blocked + _first_exact(kernel, blocks)
+            # A loop over plain passes would add a quarter to their launches.
+            plain_ways = functools.partial(_unrolled, onward, back, answer)
         else:
             # Branches are free, so each pass chooses for itself.
             choices = [blocks]
             exact_form = jnp.int32(first_blocked)
+            plain_ways = both_ways
 
         def plain(g: Vector) -> Sums:
-            row_sums, column_sums = both_ways(_plain_pass, g + log_b)
+            row_sums, column_sums = plain_ways(_plain_pass, g + log_b)
             exact = ~underflowed(column_sums)
             return Sums(row_sums, g + column_sums, exact, jnp.where(exact, 0, exact_form))
 
@@ -297,15 +300,17 @@ def _plain_pass(values: Vector, along: _Along) -> Vector:
     return plain_pass(values, along.matrix)
 
 
+def _unrolled(
+    onward: list[_Along], back: list[_Along], answer: Callable, one_pass: Pass, log_weight: Vector
+) -> tuple[Vector, Vector]:
+    row_sums = functools.reduce(one_pass, onward, log_weight)
+    return row_sums, functools.reduce(one_pass, back, answer(row_sums))
+
+
 def _both_ways(onward: list[_Along], back: list[_Along], answer: Callable) -> Callable[[Pass, Vector], tuple]:
     """From log weights to the log sums along the rows, and along the columns under the rows' `answer`."""
-
-    def unrolled(one_pass: Pass, log_weight: Vector) -> tuple[Vector, Vector]:
-        row_sums = _along_axes(onward, one_pass, log_weight)[-1]
-        return row_sums, _along_axes(back, one_pass, answer(row_sums))[-1]
-
     if len(onward) == 1 or not _keep_shape(onward):
-        return unrolled
+        return functools.partial(_unrolled, onward, back, answer)
     # The passes repeat their shapes, so one period of them is traced and looped over.
     passes = onward + back
     period = 1 if all(alike(along, onward[0]) for along in onward) else len(onward)
