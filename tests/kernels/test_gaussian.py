@@ -10,6 +10,8 @@ from sbridge_jax._jax import hardware
 from sbridge_jax._kernels.gaussian import once
 from sbridge_jax._kernels.gaussian.entries import log_gaussian
 from sbridge_jax._kernels.gaussian.passes import gaussian_pass, plain_matrix, plain_pass
+from sbridge_jax._kernels.gaussian.separable import Separable
+from sbridge_jax._solver.systems.marginals import Leak
 from tests.oracles import action
 
 
@@ -83,3 +85,16 @@ def test_a_pass_in_tiles_of_lines(monkeypatch):
     found = gaussian_pass(*(jnp.asarray(each, "float32") for each in (values, x, y, shifts)), ((4, 4),))
     wanted = logsumexp(values - (x[:, None, None] - y[:, None] - shifts) ** 2 / 2, axis=1)
     np.testing.assert_allclose(found, wanted, atol=1e-4)
+
+
+def test_a_leak_does_not_hide_the_underflow_of_a_row():
+    axis = jnp.linspace(0, 60, 40)
+    kernel = Separable(Lattice((axis, axis)), Lattice((axis, axis)))
+    even = jnp.full(1600, 1 / 1600)
+    corner = jnp.zeros(1600).at[0].set(1)
+    rows = Leak(even, jnp.asarray(0.1), jnp.zeros(1600), jnp.ones(1600))
+    plain, blocked = (
+        kernel.sweeper(False).absorb(jnp.zeros(1600), jnp.asarray(1.0), rows, corner, False).forms
+    )
+    assert not jax.jit(plain)(jnp.zeros(1600)).exact
+    assert np.isfinite(jax.jit(blocked)(jnp.zeros(1600)).rows).all()

@@ -177,7 +177,8 @@ class AxisByAxis(Sweeper):
 
         def plain(g: Vector) -> Sums:
             row_sums, column_sums = plain_ways(_plain_pass, g + log_b)
-            exact = ~underflowed(column_sums)
+            # The rows' answer may turn a NaN into a number, as a leak's does.
+            exact = ~underflowed(jnp.concatenate([row_sums, column_sums]))
             return Sums(row_sums, g + column_sums, exact, jnp.where(exact, 0, exact_form))
 
         def blocked(form: int, blocks: Sequence[int], g: Vector) -> Sums:
