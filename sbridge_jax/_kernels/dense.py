@@ -202,7 +202,8 @@ def matrix_operator(
     matrix, left, right = _balanced(log_kernel, f, g, a, b)
 
     def rows(weights: Vector) -> Vector:
-        return dot(matrix, weights * (b / right)) / left
+        weights = weights * (b / right)
+        return (_in_runs(weights, matrix.T) if in_runs else dot(matrix, weights)) / left
 
     def columns(weights: Vector) -> Vector:
         return (_in_runs if in_runs else dot)(weights * (a / left), matrix) / right
