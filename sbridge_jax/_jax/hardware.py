@@ -1,5 +1,8 @@
 """What differs between a CPU, an accelerator and a mesh of devices. No result depends on it."""
 
+import functools
+import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -71,7 +74,32 @@ def beside(array: Array, other: Array) -> Array:
     return jax.sharding.reshard(array, NamedSharding(mesh, jax.P())) if mesh.explicit_axes else array
 
 
-def mesh_of(*arrays: Array) -> tuple[AbstractMesh, tuple[str, ...]] | None:
+def device_count(*arguments: Any) -> int:
+    """Among which `on_each_device` would share out a function of these pytrees."""
+    mesh = _mesh_of(*jax.tree.leaves(arguments))
+    return math.prod(mesh[0].shape[name] for name in mesh[1]) if mesh else 1
+
+
+def on_each_device(function: Callable[..., Any], *arguments: Any) -> Any:
+    """`function(axes, *arguments)`, with a whole copy of each on every device along the mesh's free `axes`.
+
+    With no mesh there are none. The function must leave the same result on every device.
+    """
+    if (found := _mesh_of(*jax.tree.leaves(arguments))) is None:
+        return function((), *arguments)
+    mesh, axes = found
+    whole = jax.P()
+    return jax.shard_map(
+        functools.partial(function, axes),
+        mesh=mesh,
+        in_specs=whole,
+        out_specs=whole,
+        axis_names=frozenset(axes),
+        check_vma=False,
+    )(*arguments)
+
+
+def _mesh_of(*arrays: Array) -> tuple[AbstractMesh, tuple[str, ...]] | None:
     """The mesh that the arrays live on, and the axes that no enclosing `shard_map` has taken."""
     for mesh in (jax.typeof(array).sharding.mesh for array in arrays):
         kinds = zip(mesh.axis_names, mesh.axis_types, strict=True)

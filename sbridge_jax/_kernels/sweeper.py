@@ -62,6 +62,9 @@ class Absorbed(NamedTuple):
     forms: tuple[Callable[[Vector], Sums], ...]  # ways to sweep from g, the cheapest first
     squares: Callable[[Vector, Vector], Vector] | None  # Σ_i a_i b_j (exp(f_i + g_j) K_ij)², or less
     exchange: Scalar | float = 1.0  # with no `squares`, about the least share of a site's mass that moves
+    first_form: int = 0
+    # Given the share of an error that the marginals retain, what a plain step lacks at long range.
+    smooth_step: Callable[[Scalar | float], Callable[[Vector], Vector]] | None = None
 
     @staticmethod
     def nothing(a: Vector, b: Vector, forms: Sequence[Callable], squares: Callable | None) -> "Absorbed":

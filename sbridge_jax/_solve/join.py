@@ -46,6 +46,9 @@ def solve_problem(
 def _solve_traced(
     problem: Problem, settings: Settings, starts: Series | None, throw: bool
 ) -> tuple[Bridge, Verdict]:
+    if not problem.is_light:
+        # XLA would work out whatever depends only on constants as it compiles, and far more slowly.
+        problem = problem._replace(snapshots=lax.optimization_barrier(problem.snapshots))
     problem, faults = problem.with_checked_parameters()
     invalid = Verdict.of(faults + option_faults(settings))
     grouping = Grouping.of(problem)

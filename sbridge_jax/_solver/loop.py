@@ -219,7 +219,7 @@ class _Sweeps(NamedTuple):
                 diagonal = control.cond(wanted, measure, lambda _: diagonal, now.linearised_at)
             return tick, now.form, now.trial, diagonal
 
-        state = tick, jnp.int32(0), Packed(trial), diagonal
+        state = tick, jnp.int32(self.stage.first_form), Packed(trial), diagonal
         tick, _, packed, diagonal = control.while_loop(lambda state: _sweeping(state[2]), next_round, state)
         return tick, packed.unpacked(), diagonal
 

@@ -5,7 +5,8 @@ import pytest
 from scipy.special import logsumexp
 
 import sbridge_jax as sb
-from sbridge_jax._kernels.gaussian.blocks import Envelope, in_blocks, tree_order
+from sbridge_jax._kernels.gaussian.envelope import Envelope
+from sbridge_jax._kernels.gaussian.tree import in_blocks, tree_order
 from tests.oracles import action, assert_solves
 
 
@@ -17,10 +18,15 @@ def test_the_bound_on_what_a_block_holds(float64, scale):
     potential = y @ [0.3 * scale, 0] + rng.normal(size=512)
     order = tree_order(jnp.array(y))
     assert sorted(order) == list(range(512))
-    blocks = [in_blocks(jnp.array(part), order, 16) for part in (y, potential, mass, mass >= 0)]
-    bounds = np.array(Envelope.of(*blocks).log_shares(jnp.array(x)))
-    logits = potential - action(x, y)
+    points, *weights = (in_blocks(jnp.array(part), order, 16) for part in (y, potential, mass))
+    envelope = Envelope.of(points.swapaxes(1, 2), *weights)
+    bounds = np.array(envelope.log_shares(jnp.array(x)))
+    in_box = envelope.log_shares_in(
+        jnp.array([(x.max(0) + x.min(0)) / 2]), jnp.array([np.ptp(x, axis=0) / 2]), 1.0
+    )
+    logits = np.where(mass > 0, potential - action(x, y), -np.inf)
     shares = logits + np.log(mass.sum()) - logsumexp(logits, b=mass, axis=1, keepdims=True)
+    assert (in_box[0][0] >= shares[:, order].reshape(8, -1, 16).max(axis=(0, 2)) - 1e-9).all()
     assert (bounds >= shares[:, order].reshape(8, -1, 16).max(axis=(0, 2)) - 1e-9).all()
     assert scale < 300 or (bounds < -36).mean() > 0.7
 

@@ -17,9 +17,9 @@ from ..base import Variants
 from ..dense import Absorbing, Dense, Scaling
 from ..sweeper import CoarseProblem, PlanOperator, Sweeper
 from .base import Gaussian, spread_of
-from .blocks import LEAF
 from .entries import log_gaussian, with_columns
 from .separable import Separable
+from .tree import LEAF
 
 _MOST_BINNED_AXES = 3  # with more, cells of a few points each are as wide as the cloud
 _BINNED_REACH = 3  # standard deviations. Points beyond join the outermost cells

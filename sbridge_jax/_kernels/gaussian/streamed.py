@@ -9,7 +9,8 @@ from typing import Any, ClassVar
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jax import lax
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from ..._inputs.sites import Scatter, Sites
 from ..._jax import control, hardware
@@ -18,17 +19,22 @@ from ..._jax.batching import batch_max, pooled
 from ..._jax.eager import namespace, on_host
 from ..._jax.module import replaced
 from ..._jax.series import stacked
-from ..._numerics.arrays import Count, Scalar, Vector, dot
-from ..._numerics.logs import log_mass, unit_mass
+from ..._numerics.arrays import Count, Flag, Scalar, Vector, dot
+from ..._numerics.logs import LOG_ZERO, log_mass, unit_mass
 from ..._numerics.reductions import any_of
-from ..base import Variants, capped_ratio, plan_by_log_apply
+from ..._numerics.sampling import Draw
+from ..base import Variants, capped_ratio
 from ..dense import Absorbing, Scaling
 from ..sweeper import Absorbed, CoarseProblem, PlanOperator, Rows, Sums, Sweeper
 from .base import Gaussian
-from .blocks import LEAF, Order, centroids, in_blocks, tree_order
-from .entries import FEW_AXES, Points, cancels, widened
+from .clusters import MOST_SMOOTHED, Clusters, smooth_step
+from .derivatives import Side, log_apply, plan_product
+from .entries import FEW_AXES, cancels, widened
 from .pointwise import Pointwise
-from .strips import NARROW, Form, Strips, can_skip
+from .rejection import draw_columns
+from .strips import NARROW, Form, can_skip
+from .summation import Summation
+from .tree import Order, tree_order
 
 _MOST_SHARED = 2**28  # entries of a kernel that a batch holds in common
 # What strips leave out is at most eps of a column's mass. Beside this much more, that hardly shows.
@@ -36,7 +42,7 @@ _STARVED = 1e3
 
 
 class Streamed(Gaussian):
-    """Recomputed in strips of rows, with the points in the order of a k-d tree."""
+    """Recomputed at each use, with the points in an order that keeps neighbours together."""
 
     x: Sites
     y: Sites
@@ -52,17 +58,41 @@ class Streamed(Gaussian):
         orders = _reordered(self.orders[0], rows), _reordered(self.orders[1], columns)
         return replaced(self, x=self.x.resized(rows), y=self.y.resized(columns), orders=orders)
 
-    def strips(self, form: Form | None = None) -> Strips:
-        return Strips(self.x.points(), self.y.points(), self.orders, form or self.form)
+    def summation(self) -> Summation:
+        return Summation.of(self.x.points(), self.y.points(), self.orders, self.form)
+
+    def clusters(self, a: Vector, b: Vector, most: int) -> tuple[Clusters, Clusters]:
+        x, y = self.x.points(), self.y.points()
+        a, b = pooled((a, b), (x, y))
+        return Clusters.of(x, self.orders[0], a, most), Clusters.of(y, self.orders[1], b, most)
 
     def transpose(self) -> "Streamed":
         return Streamed(self.y, self.x, (self.orders[1], self.orders[0]), self.form)
 
     def log_apply(self, potential: Float[Array, " m"], mass: Float[Array, " m"]) -> Float[Array, " n"]:
-        return self.strips().log_apply(potential, mass)
+        columns = Side(self.y.points(), self.orders[1], potential)
+        return log_apply(self.x.points(), self.orders[0], columns, mass, self.form)
 
     def plan_operator(self, f: Vector, g: Vector, a: Vector, b: Vector) -> PlanOperator:
-        return plan_by_log_apply(self, f, g, a, b)
+        start, end = Side(self.x.points(), self.orders[0], f), Side(self.y.points(), self.orders[1], g)
+
+        def rows(weights: Vector) -> Vector:
+            return plan_product(start, end, (b * weights)[:, None], self.form)[:, 0]
+
+        def columns(weights: Vector) -> Vector:
+            return plan_product(end, start, (a * weights)[:, None], self.form)[:, 0]
+
+        return PlanOperator.of(rows, columns, (rows(jnp.ones_like(b)), columns(jnp.ones_like(a))))
+
+    def draw(self, key: PRNGKeyArray, rows: Int[Array, " num"], log_weight: Float[Array, " m"]) -> Draw:
+        if (blocks := lax.stop_gradient(self).summation().blocks) is None:
+            return super().draw(key, rows, log_weight)
+        x, y = self.x.points()[rows], self.y.points()
+        occupied = log_weight > LOG_ZERO / 2
+        weights = jnp.where(occupied, log_weight, 0), occupied.astype(x.dtype)
+        chosen = draw_columns(key, lax.stop_gradient(x), blocks[1], *lax.stop_gradient(weights))
+        log_terms = log_weight[chosen] - ((x - y[chosen]) ** 2).sum(axis=1) / 2
+        return Draw(chosen, log_terms - self.log_apply(*weights)[rows])
 
     def variants(self) -> Variants:
         if not hardware.sizes().waits_for_host:
@@ -106,44 +136,55 @@ class Streaming(Sweeper):
 
     def absorb(self, g: Vector, scale: Scalar, rows: Rows, b: Vector, resolving: bool) -> Absorbed:
         kernel = self.kernel.tempered(scale)
-        on_accelerator = hardware.sizes().waits_for_host
-        sweeps = (_fixed_sweeps if on_accelerator else _adaptive_sweeps)(kernel, rows, b)
-        return Absorbed.nothing(rows.mass, b, sweeps, lambda f, g: _squares(kernel, f, g, rows.mass, b))
+        summation = kernel.summation()
+        if hardware.sizes().waits_for_host:
+            sweeps = _fixed_sweeps(kernel, summation, rows, b)
+        else:
+            sweeps = _adaptive_sweeps(summation, rows, b)
+        absorbed = Absorbed.nothing(
+            rows.mass, b, sweeps, lambda f, g: _squares(summation, f, g, rows.mass, b)
+        )
+        if summation.blocks is None:
+            return absorbed
+        smooth = functools.partial(smooth_step, *kernel.clusters(rows.mass, b, MOST_SMOOTHED), g)
+        # Only two passes can tell whether the lattice pays.
+        return absorbed._replace(first_form=1, smooth_step=smooth)
 
     def plan_operator(self, f: Vector, g: Vector, a: Vector, b: Vector) -> PlanOperator:
-        onward = self.kernel.strips()
-        back = self.kernel.transpose().strips()
-        row_ratios = capped_ratio(f + onward.log_sum(g, b)[0], a)
-        column_ratios = capped_ratio(g + back.log_sum(f, a)[0], b)
+        summation = self.kernel.summation()
+        onward, back = summation.under(g, b), summation.transpose().under(f, a)
+        row_ratios = capped_ratio(f + onward.log_sums().logs, a)
+        column_ratios = capped_ratio(g + back.log_sums().logs, b)
 
         def round_trip(values: Vector, weights: Vector) -> Vector:
-            return back.round_trip(f, a, b * weights * column_ratios**2, values) / unit_mass(a)
+            if summation.blocks:
+                return row_ratios * onward.mean(weights * column_ratios * back.mean(values))
+            return back.summation.strips.round_trip(f, a, b * weights * column_ratios**2, values) / unit_mass(
+                a
+            )
 
         return PlanOperator(
-            rows=lambda values: row_ratios * onward.mean(g, b, values),
-            columns=lambda values: column_ratios * back.mean(f, a, values),
+            rows=lambda values: row_ratios * onward.mean(values),
+            columns=lambda values: column_ratios * back.mean(values),
             ratios=(row_ratios, column_ratios),
             round_trip=round_trip,
-            diagonal=lambda weights: _squares(self.kernel.transpose(), g, f, b * weights, a),
+            diagonal=lambda weights: _squares(back.summation, g, f, b * weights, a),
         )
 
     def coarsened(self, a: Vector, b: Vector) -> CoarseProblem:
-        x, y = self.kernel.x.points(), self.kernel.y.points()
-        row_order, column_order = self.kernel.orders
-        row_weights, column_weights = pooled((a, b), (x, y))
-        row_centres, merge_rows, row_variance = _clusters(x, row_order, row_weights)
-        column_centres, merge_columns, column_variance = _clusters(y, column_order, column_weights)
+        rows, columns = self.kernel.clusters(a, b, most=math.isqrt(hardware.sizes().dense) // 2)
         return CoarseProblem(
-            sweeper=Absorbing(Pointwise(row_centres, column_centres), None),
-            prolongation=Pointwise(self.kernel.y, row_centres),
-            merge_rows=merge_rows,
-            merge_columns=merge_columns,
-            cluster_variance=row_variance + column_variance,
+            sweeper=Absorbing(Pointwise(Scatter(rows.centres), Scatter(columns.centres)), None),
+            prolongation=Pointwise(self.kernel.y, Scatter(rows.centres)),
+            merge_rows=rows.sums,
+            merge_columns=columns.sums,
+            cluster_variance=dot(rows.mass, rows.variances) + dot(columns.mass, columns.variances),
         )
 
 
-def _adaptive_sweeps(kernel: Streamed, rows: Rows, b: Vector) -> list[Callable]:
-    """For a CPU, where exponentials are dear: one pass serves both ways, unless a column is starved."""
+def _adaptive_sweeps(summation: Summation, rows: Rows, b: Vector) -> list[Callable]:
+    """For a CPU, where exponentials are dear: one pass serves both ways, unless a column is starved or
+    the lattice pays."""
     eps = jnp.finfo(b.dtype).eps
 
     def next_form(log_ratio: Vector) -> Count:
@@ -151,73 +192,60 @@ def _adaptive_sweeps(kernel: Streamed, rows: Rows, b: Vector) -> list[Callable]:
         return batch_max(starved).astype(jnp.int32)
 
     def one_pass(g: Vector) -> Sums:
-        row_sums, marginal = kernel.strips().sweep(g, b, rows)
+        row_sums, marginal = summation.strips.sweep(g, b, rows)
         # The marginal is at most this, so a starved column's step cannot overshoot.
         log_ratio = jnp.log(jnp.where(b > 0, marginal / unit_mass(b), 1).clip(min=eps))
         return Sums(row_sums, log_ratio, jnp.array(True), next_form(log_ratio))
 
     def two_passes(g: Vector) -> Sums:
-        row_sums, column_sums, _ = _both_ways(kernel, rows, b)(Form(), g)
-        return Sums(row_sums, g + column_sums, jnp.array(True), next_form(g + column_sums))
+        row_sums, log_ratio, _, pays = _both_ways(summation, rows, b, g)
+        return Sums(row_sums, log_ratio, jnp.array(True), jnp.maximum(next_form(log_ratio), pays))
 
     return [one_pass, two_passes]
 
 
-def _fixed_sweeps(kernel: Streamed, rows: Rows, b: Vector) -> list[Callable]:
+def _fixed_sweeps(kernel: Streamed, summation: Summation, rows: Rows, b: Vector) -> list[Callable]:
     """For an accelerator, where branches are dear: two passes, in which every strip has one width."""
     exact_whole, whole = _whole_forms(kernel)
     narrow = [whole[0]._replace(share=NARROW)] if can_skip(kernel.y.points()) else []
-    both_ways = _both_ways(kernel, rows, b)
 
     def sweep(index: int, form: Form, g: Vector) -> Sums:
-        row_sums, column_sums, needed = both_ways(form, g)
+        row_sums, log_ratio, needed, _ = _both_ways(summation.in_form(form), rows, b, g)
         # A stage that has left the narrow form stays away, and so need not bound its blocks.
         cheapest = len(narrow) + exact_whole
         if form in narrow:
             cheapest = jnp.where((needed <= NARROW) & (exact_whole == 0), 0, cheapest)
-        return Sums(row_sums, g + column_sums, cheapest <= index, cheapest)
+        return Sums(row_sums, log_ratio, cheapest <= index, cheapest)
 
     return [functools.partial(sweep, *each) for each in enumerate([*narrow, *whole])]
 
 
-def _both_ways(kernel: Streamed, rows: Rows, b: Vector) -> Callable[[Form, Vector], tuple]:
-    """A map to the log sums along the rows and the columns, and the share of blocks that they needed."""
-    onward = (kernel, b)
-    back = (kernel.transpose(), rows.mass)
-    directions = stacked([onward, back]) if alike(onward, back) else None
+def _both_ways(summation: Summation, rows: Rows, b: Vector, g: Vector) -> tuple[Vector, Vector, Scalar, Flag]:
+    """The `rows` and `columns` of `Sums`, the share of blocks that they needed, and `Conditional.pays`."""
+    form = summation.strips.form
+    summation = summation.in_form(Form())  # which has no leaves
+    onward, back = (summation, b), (summation.transpose(), rows.mass)
 
-    def sweep(form: Form, g: Vector) -> tuple[Vector, Vector, Scalar]:
-        def one_way(potential: Vector, direction: tuple[Streamed, Vector]) -> tuple[Vector, tuple]:
-            log_sums, needed = direction[0].strips(form).log_sum(potential, direction[1])
-            return rows.prox(log_sums).potential, (log_sums, needed)
+    def one_way(potential: Vector, direction: tuple[Summation, Vector]) -> tuple[Vector, Scalar, Flag]:
+        conditional = direction[0].in_form(form).under(potential, direction[1])
+        logs, _, needed = conditional.log_sums()
+        return logs, needed, conditional.pays
 
-        if directions:
-            (row_sums, column_sums), needed = control.scan(one_way, g, directions)[1]
-            return row_sums, column_sums, needed.max()
-        f, (row_sums, needed) = one_way(g, onward)
-        column_sums, needed_back = kernel.transpose().strips(form).log_sum(f, rows.mass)
-        return row_sums, column_sums, jnp.maximum(needed, needed_back)
+    def answered(potential: Vector, direction: tuple[Summation, Vector]) -> tuple[Vector, tuple]:
+        found = one_way(potential, direction)
+        return rows.prox(found[0]).potential, found
 
-    return sweep
+    if alike(onward, back):
+        logs, needed, pays = control.scan(answered, g, stacked([onward, back]))[1]
+    else:
+        f, first = answered(g, onward)
+        logs, needed, pays = zip(first, one_way(f, back), strict=True)
+    return logs[0], g + logs[1], jnp.maximum(*needed), pays[0]
 
 
-def _squares(kernel: Streamed, f: Vector, g: Vector, a: Vector, b: Vector) -> Vector:
-    """Σ_i a_i b_j (exp(f_i + g_j) K_ij)², which is a sum under the kernel at half of its epsilon."""
-    squared = kernel.transpose().tempered(jnp.asarray(0.5, f.dtype))
+def _squares(summation: Summation, f: Vector, g: Vector, a: Vector, b: Vector) -> Vector:
+    """Σ_i a_i b_j (exp(f_i + g_j) K_ij)²."""
     form = Form(share=1.0) if hardware.sizes().waits_for_host else Form()
-    log_sums = squared.strips(form).log_sum(2 * f, a)[0]
+    log_sums = summation.transpose().squared().in_form(form).under(2 * f, a).log_sums().logs
     # The sum is at most 1, but rounding can break that for far padding.
     return jnp.exp(jnp.minimum(log_sums + 2 * g + log_mass(b), 1))
-
-
-def _clusters(points: Points, order: Order, weights: Vector) -> tuple[Scatter, Callable, Scalar]:
-    """Nodes of the tree: their centres of mass, the sum over each, and the mean variance along an axis."""
-    most = math.isqrt(hardware.sizes().dense) // 2
-    length = max(LEAF, 1 << ((len(order) - 1) // most).bit_length()) if len(order) > most else 1
-
-    def merge(values: Vector) -> Vector:
-        return in_blocks(values, order, length, filler="constant").sum(axis=1)
-
-    in_clusters = in_blocks(weights, order, length, filler="constant")
-    centres, variances = centroids(in_blocks(points, order, length), in_clusters)
-    return Scatter(centres), merge, dot(merge(weights), variances) / points.shape[1]

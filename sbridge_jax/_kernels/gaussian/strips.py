@@ -1,8 +1,7 @@
 """The named operations on a Gaussian kernel that is recomputed in strips of rows.
 
 A strip leaves out the blocks of columns whose terms add up to less than one rounding error of any row's
-sum. On a mesh, the devices take the strips in turn. Another way to stream needs only to offer the public
-methods of `Strips`.
+sum. On a mesh, the devices take the strips in turn. Nothing here is differentiable.
 """
 
 import functools
@@ -21,16 +20,15 @@ from ..._jax.batching import batch_max
 from ..._numerics.arrays import Count, Scalar, Vector, dot
 from ..._numerics.logs import LOG_ZERO, log_mass, scaled_mass, unit_mass
 from ..._numerics.reductions import sums
-from ..dense import Dense
 from ..sweeper import Rows, map_sites
-from .blocks import Envelope, Order, from_blocks, in_blocks
 from .entries import Points, by_differences, by_product, log_gaussian, widened
+from .envelope import Envelope
+from .tree import MOST_AXES, Order, from_blocks, in_blocks
 
 BLOCK = 128  # columns that are kept or left out together
 _FEWEST_BLOCKS = 8  # in a strip
 _WIDTHS = 9  # the most that a strip chooses among. Each is compiled
 NARROW = 0.25  # of the blocks: on an accelerator a strip keeps this share, or all
-_MOST_AXES = 8  # past this, boxes overlap too much for any block to be left out
 
 
 class Form(NamedTuple):
@@ -84,17 +82,15 @@ class _Found(NamedTuple):
     needed: Count  # the most blocks that a strip needed
 
 
-def _log_apply(strip: _Strip) -> tuple[Vector, None]:
-    return Dense(strip.log_kernel).log_apply(strip.columns.potential, strip.columns.mass), None
+class LogSums(NamedTuple):
+    logs: Vector  # log Σ_j K_ij b_j exp(g_j)
+    means: Float[Array, "n k"]  # P @ values
+    needed: Scalar  # they are exact if `Form.share` is at least this
 
 
-def _log_sum(strip: _Strip) -> tuple[Vector, None]:
-    return strip.terms()[2], None
-
-
-def _mean(strip: _Strip) -> tuple[Vector, None]:
-    terms, total, _ = strip.terms()
-    return dot(terms, strip.columns.values) / total, None
+def _log_sums(strip: _Strip) -> tuple[tuple[Vector, Array], None]:
+    terms, total, log_sums = strip.terms()
+    return (log_sums, dot(terms, strip.columns.values) / total[:, None]), None
 
 
 def _sweep(strip: _Strip) -> tuple[Vector, _ColumnSums]:
@@ -111,25 +107,16 @@ def _round_trip(strip: _Strip) -> tuple[None, _ColumnSums]:
 
 
 class Strips(NamedTuple):
-    """With P_ij ∝ K_ij b_j exp(g_j) and each row of P summing to 1. Only `log_apply` is differentiable."""
+    """With P_ij ∝ K_ij b_j exp(g_j) and each row of P summing to 1."""
 
     x: Points
     y: Points
     orders: tuple[Order, Order]
     form: Form
 
-    def log_apply(self, g: Vector, b: Vector) -> Vector:
-        """`LogOperator.log_apply`. It also visits the columns that would matter if they had mass."""
-        return self._visit(_log_apply, None, g, b, empty_cells=True).by_row
-
-    def log_sum(self, g: Vector, b: Vector) -> tuple[Vector, Scalar]:
-        """log Σ_j K_ij b_j exp(g_j). It is exact if `Form.share` is at least the share that comes with it."""
-        found = self._visit(_log_sum, None, g, b)
-        return found.by_row, (found.needed / -(-len(b) // BLOCK)).astype(b.dtype)
-
-    def mean(self, g: Vector, b: Vector, values: Vector) -> Vector:
-        """P @ values."""
-        return self._visit(_mean, None, g, b, values).by_row
+    def log_sums(self, g: Vector, b: Vector, values: Float[Array, "m k"]) -> LogSums:
+        found = self._visit(_log_sums, None, g, b, values)
+        return LogSums(*found.by_row, (found.needed / -(-len(b) // BLOCK)).astype(b.dtype))
 
     def sweep(self, g: Vector, b: Vector, rows: Rows) -> tuple[Vector, Vector]:
         """The log sums, and the columns' marginal once the rows have answered them."""
@@ -149,12 +136,10 @@ class Strips(NamedTuple):
         on_rows: Any,
         g: Vector,
         b: Vector,
-        values: Vector | None = None,
-        empty_cells: bool = False,
+        values: Array | None = None,
     ) -> _Found:
         row_order, column_order = self.orders
-        mesh = hardware.mesh_of(self.x, self.y, g, b)
-        devices = math.prod(mesh[0].shape[name] for name in mesh[1]) if mesh else 1
+        devices = hardware.device_count(self.x, self.y, g, b, on_rows, values)
         sizes = hardware.sizes()
         tallest = min(sizes.height, max(1, sizes.strip // len(self.y)), -(-len(self.x) // devices))
         height = 1 << (tallest.bit_length() - 1)  # a power of two is a node of the tree, and so compact
@@ -172,8 +157,10 @@ class Strips(NamedTuple):
             mass=in_blocks(b, column_order, BLOCK, filler="constant"),
             values=in_blocks(b if values is None else values, column_order, BLOCK),
         )
-        run = functools.partial(_over_strips, operation, self.form, empty_cells)
-        by_row, by_column, needed = _over_devices(run, *mesh, rows, columns) if mesh else run(rows, columns)
+        run = functools.partial(_over_strips, operation, self.form)
+        by_row, by_column, needed = hardware.on_each_device(
+            functools.partial(_over_devices, run), rows, columns
+        )
         return _Found(
             map_sites(lambda blocks: from_blocks(blocks, row_order), by_row),
             map_sites(lambda blocks: from_blocks(blocks, column_order), by_column),
@@ -183,7 +170,7 @@ class Strips(NamedTuple):
 
 def can_skip(y: Points) -> bool:
     """Whether any block of these columns may be left out."""
-    return y.shape[1] <= _MOST_AXES and len(y) > _FEWEST_BLOCKS * BLOCK
+    return y.shape[1] <= MOST_AXES and len(y) > _FEWEST_BLOCKS * BLOCK
 
 
 def _widths(count: int, share: float | None) -> list[int]:
@@ -197,21 +184,17 @@ def _widths(count: int, share: float | None) -> list[int]:
     return sorted({int(width) for width in np.geomspace(_FEWEST_BLOCKS, count, steps).round()})
 
 
-def _over_strips(
-    operation: Callable, form: Form, empty_cells: bool, rows: tuple, columns: _Columns
-) -> _Found:
+def _over_strips(operation: Callable, form: Form, rows: tuple, columns: _Columns) -> _Found:
     count, _, dimension = columns.points.shape
-    envelope = Envelope.of(columns.points, columns.potential, columns.mass, (columns.mass > 0) | empty_cells)
+    envelope = Envelope.of(columns.points.swapaxes(1, 2), columns.potential, columns.mass)
     every_point = columns.points.reshape(-1, dimension)
     skips = can_skip(every_point)
     widths = _widths(count, form.share) if skips else [count]
-    wide = lax.stop_gradient(widened(every_point))
+    wide = widened(every_point)
 
     def at_width(width: int, x: Points, on_rows: Any, ranking: Any, columns: _Columns) -> tuple[Any, Any]:
         whole = width == count
-        near = _Columns(
-            *((part if whole else part[ranking[:width]]).reshape(-1, *part.shape[2:]) for part in columns)
-        )
+        near = _Columns(*(lax.collapse(part if whole else part[ranking[:width]], 0, 2) for part in columns))
         if form.by_product is None:
             log_kernel = log_gaussian(x, near.points, wide if whole else None)
         elif form.by_product:
@@ -226,10 +209,8 @@ def _over_strips(
 
         return by_row, map_sites(in_place, by_column)
 
-    # Without the checkpoints a derivative would keep every strip, at every width.
-    branches = [jax.checkpoint(functools.partial(at_width, width)) for width in widths]
+    branches = [functools.partial(at_width, width) for width in widths]
 
-    @jax.checkpoint
     def one_strip(x: Points, on_rows: Any) -> _Found:
         ranking, needed = _ranked(envelope, x) if skips else (None, jnp.int32(count))
         narrowest = (needed > jnp.array(widths)).sum()
@@ -257,20 +238,20 @@ def _ranked(envelope: Envelope, x: Points) -> tuple[Int[Array, " blocks"], Count
     return jnp.zeros_like(places).at[ranks].set(places), before[-1]
 
 
-def _over_devices(run: Callable, mesh: Any, axes: tuple[str, ...], rows: tuple, columns: _Columns) -> _Found:
+def _over_devices(run: Callable, axes: tuple[str, ...], rows: tuple, columns: _Columns) -> _Found:
     """Neighbouring strips cost about the same, so dealing them out in turn balances the work."""
+    if not axes:
+        return run(rows, columns)
 
-    def on_device(rows: tuple, columns: _Columns) -> _Found:
-        def dealt(strips: Array) -> Array:
-            return strips.reshape(-1, lax.axis_size(axes), *strips.shape[1:])[:, lax.axis_index(axes)]
+    def dealt(strips: Array) -> Array:
+        return strips.reshape(-1, lax.axis_size(axes), *strips.shape[1:])[:, lax.axis_index(axes)]
 
-        by_row, by_column, needed = run(jax.tree.map(dealt, rows), columns)
-        if by_column is not None:
-            top = lax.pmax(by_column.log_factor, axes)
-            by_column = _ColumnSums(lax.psum(by_column.rescaled(top), axes), top)
-        return _Found(lax.all_gather(by_row, axes, axis=1), by_column, lax.pmax(needed, axes))
+    def collected(strips: Array) -> Array:
+        every = lax.all_gather(strips, axes, axis=1)
+        return every.reshape(len(strips) * lax.axis_size(axes), *strips.shape[1:])
 
-    whole = jax.P()
-    return jax.shard_map(
-        on_device, mesh=mesh, in_specs=whole, out_specs=whole, axis_names=frozenset(axes), check_vma=False
-    )(rows, columns)
+    by_row, by_column, needed = run(jax.tree.map(dealt, rows), columns)
+    if by_column is not None:
+        top = lax.pmax(by_column.log_factor, axes)
+        by_column = _ColumnSums(lax.psum(by_column.rescaled(top), axes), top)
+    return _Found(jax.tree.map(collected, by_row), by_column, lax.pmax(needed, axes))

@@ -22,8 +22,8 @@ from jaxtyping import Array, Float
 from ..._inputs.sites import Lattice, Sites
 from ..._inputs.times import Moment
 from ..._jax.module import Module
-from ..._kernels.gaussian.blocks import tree_order
 from ..._kernels.gaussian.entries import Points
+from ..._kernels.gaussian.tree import tree_order
 from ..._kernels.hidden.base import Message, log_sum_hidden
 from ..._numerics.arrays import Scalar, Vector, dot, einsum
 from ..._numerics.logs import log_mass

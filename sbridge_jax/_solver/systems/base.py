@@ -56,6 +56,7 @@ class Stage(NamedTuple):
     jacobian_diagonal: Callable[[Potentials], Vector] | None  # how much of each entry a plain step leaves
     exchange: Scalar | float  # with no diagonal, about the least that 1 minus it can be
     anchors: Potentials  # what has been absorbed, if the iteration is `anchored`
+    first_form: int = 0
 
 
 class CoarseLevel(NamedTuple):

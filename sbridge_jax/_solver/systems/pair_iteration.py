@@ -72,6 +72,10 @@ class PairIteration(Iteration):
         if self.anchored:
             anchors = _if_firm(rows, absorbed.row, 0), _if_firm(columns, absorbed.column, 0)
 
+        smooth_step = None
+        if absorbed.smooth_step and rows.closed and columns.closed:
+            smooth_step = absorbed.smooth_step(1 / (stiffness(rows) * stiffness(columns)))
+
         def sweep(apply: Callable[[Vector], Sums], correction: Vector, lengthening: Callable) -> Sweep:
             g, small_g = unknown + correction, unabsorbed + correction
             found = apply(small_g)
@@ -83,6 +87,8 @@ class PairIteration(Iteration):
             gradient = residual.gradient
             step = jnp.where(b > 0, residual.step, 0)
             extra = lengthening(step)
+            if smooth_step:
+                extra += jnp.where(b > 0, smooth_step(step), 0)
 
             potentials = f, g
             sizes = f * stiffness(rows), g
@@ -146,7 +152,7 @@ class PairIteration(Iteration):
             return (squares / (stiffness(rows) * stiffness(columns))).clip(0, 1)
 
         diagonal = absorbed.squares and jacobian_diagonal
-        return Stage(absorbed.forms, sweep, diagonal, absorbed.exchange, anchors)
+        return Stage(absorbed.forms, sweep, diagonal, absorbed.exchange, anchors, absorbed.first_form)
 
     def coarsened(self) -> CoarseLevel | None:
         if (coarse := self.sweeper.coarsened(self.rows.mass, self.columns.mass)) is None:

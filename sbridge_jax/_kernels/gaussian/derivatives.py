@@ -1,0 +1,183 @@
+"""Derivatives of every order, of sums that `Summation` takes in loops of unknown length.
+
+All rest on one linear map, A[v]_i = Σ_j exp(f_i + g_j - |x_i - y_j|²/2) v_j. Its transpose is the same map
+with the sides exchanged. Along a tangent the exponent changes by
+
+    (df_i - x_i·dx_i) + (dg_j - y_j·dy_j) + dx_i·y_j + x_i·dy_j,
+
+in which each term is a function of i times one of j. So its derivative is again A, on more columns of v.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+from jaxtyping import Array, Float
+
+from ..._jax import control
+from ..._jax.rules import differentiated_by
+from ..._numerics.arrays import Vector
+from ..._numerics.logs import headroom, unit_mass
+from .entries import Points
+from .strips import Form
+from .summation import Summation
+from .tree import Order
+
+Columns = Float[Array, "_ k"]
+
+
+class Side(NamedTuple):
+    """The rows or the columns. In a tangent, a field that does not change is None."""
+
+    points: Any
+    order: Any
+    potential: Any
+
+
+def plan_product(rows: Side, columns: Side, values: Columns, form: Form) -> Columns:
+    """A[values]. What an entry leaves out is within rounding of the sum of its row of A[|values|]."""
+    return _product.bind(*control.varying((*rows, *columns, values)), form=form)
+
+
+def _evaluate(*operands: Array, form: Form) -> Columns:
+    rows, columns, values = _parts(operands)
+    sizes = jnp.abs(values).sum(axis=0, keepdims=True)
+    values = jnp.where(jnp.isfinite(sizes), values / unit_mass(sizes), 0)
+    mass = jnp.abs(values).sum(axis=1)
+
+    def product() -> Columns:
+        summation = Summation.of(rows.points, columns.points, (rows.order, columns.order), form)
+        found = summation.under(columns.potential, mass).log_sums(values / unit_mass(mass)[:, None])
+        # The potential of far padding has no digits left, and its rounding must not overflow.
+        rounded_away = jnp.finfo(mass.dtype).eps * jnp.abs(rows.potential) > 1
+        exponent = jnp.minimum(
+            rows.potential + found.logs, jnp.where(rounded_away, 0, 2 * headroom(mass.dtype))
+        )
+        return jnp.exp(exponent)[:, None] * found.means
+
+    nothing = functools.partial(jnp.zeros_like, values, shape=(len(rows.points), values.shape[1]))
+    return sizes * control.cond(mass.sum() > 0, product, nothing)
+
+
+def _parts(operands: Any) -> tuple[Side, Side, Any]:
+    return Side(*operands[:3]), Side(*operands[3:6]), operands[6]
+
+
+def _change(primals: tuple, tangents: tuple, form: Form) -> Any:
+    """The tangent of A[values], but for the terms of the exponent that have df or dx."""
+    rows, columns, values = primals
+    (dy, _, dg), change = tangents
+    if dg is not None:
+        change = _plus(change, values * dg[:, None])
+    if dy is None:
+        return None if change is None else plan_product(rows, columns, change, form)
+    change = _plus(change, -values * (columns.points * dy).sum(axis=1, keepdims=True))
+    plain, along = _with_moments(rows, columns, change, values[:, None] * dy[..., None], form)
+    return plain + (rows.points[..., None] * along).sum(axis=1)
+
+
+def _with_moments(
+    rows: Side, columns: Side, values: Columns, by_axis: Float[Array, "m d k"], form: Form
+) -> tuple[Columns, Float[Array, "n d k"]]:
+    """A of both, in one pass, so that they share their rounding and it cancels in a difference."""
+    both = jnp.concatenate([values[:, None], by_axis], axis=1)
+    found = plan_product(rows, columns, both.reshape(len(both), -1), form).reshape(-1, *both.shape[1:])
+    return found[:, 0], found[:, 1:]
+
+
+def _plus(first: Any, second: Any) -> Any:
+    return second if first is None else first if second is None else first + second
+
+
+def _differentiate(operands: Any, tangents: Any, *, form: Form) -> tuple[Columns, Any]:
+    rows, columns, values = primals = _parts(operands)
+    (dx, _, df), *others = _parts([None if isinstance(each, ad.Zero) else each for each in tangents])
+    change = _change(primals, tuple(others), form)
+    if dx is None:
+        product = plan_product(rows, columns, values, form)
+    else:
+        product, moments = _with_moments(
+            rows, columns, values, values[:, None] * columns.points[..., None], form
+        )
+        pulls = moments - rows.points[..., None] * product[:, None]
+        change = _plus(change, (dx[..., None] * pulls).sum(axis=1))
+    return product, change if df is None else _plus(change, df[:, None] * product)
+
+
+def _transpose(cotangent: Any, *operands: Any, form: Form) -> list[Any]:
+    rows, columns, _ = _parts(operands)
+    return [*[None] * 6, plan_product(columns, rows, ad.instantiate_zeros(cotangent), form)]
+
+
+def _batch(operands: Any, axes: Any, *, form: Form) -> tuple[Array, int]:
+    if all(axis is None for axis in axes[:6]):
+        rows, columns, values = _parts(operands)
+        values = jnp.moveaxis(values, axes[6], 1)
+        found = plan_product(rows, columns, values.reshape(len(values), -1), form)
+        return found.reshape(-1, *values.shape[1:]), 1
+
+    def one(member: list[Any]) -> Columns:
+        whole = [shared if own is None else own for shared, own in zip(operands, member, strict=True)]
+        return _product.bind(*whole, form=form)
+
+    members = [
+        axis if axis is None else jnp.moveaxis(each, axis, 0)
+        for each, axis in zip(operands, axes, strict=True)
+    ]
+    return lax.map(one, members), 0
+
+
+_product = Primitive("plan_product")
+_product.def_impl(jax.jit(_product.bind, static_argnames="form"))
+_product.def_abstract_eval(lambda x, *rest, form: rest[-1].update(shape=(x.shape[0], rest[-1].shape[1])))
+mlir.register_lowering(_product, mlir.lower_fun(_evaluate, multiple_results=False))
+ad.primitive_jvps[_product] = _differentiate
+ad.primitive_transposes[_product] = _transpose
+batching.primitive_batchers[_product] = _batch
+
+
+def log_apply(x: Points, order: Order, columns: Side, mass: Vector, form: Form) -> Vector:
+    """`LogOperator.log_apply`."""
+
+    def found(x: Points, order: Order, columns: Side, mass: Vector, values: Any) -> Any:
+        summation = Summation.of(x, columns.points, (order, columns.order), form)
+        return summation.under(columns.potential, mass).log_sums(values)
+
+    def logs_change(primals: tuple, tangents: tuple, logs: Vector, means: Any) -> Vector:
+        (x, order, columns, mass), (dx, _, moved, added) = primals, tangents
+        added = None if added is None else added[:, None]
+        change = _change((Side(x, order, -logs), columns, mass[:, None]), (moved, added), form)
+        return _plus(change, None if dx is None else (dx * (means - x)).sum(axis=1, keepdims=True))[:, 0]
+
+    def differentiate_logs(primals: tuple, tangents: tuple) -> tuple[Vector, Vector]:
+        logs, means = (log_sums(*primals), None) if tangents[0] is None else with_means(*primals)
+        return logs, logs_change(primals, tangents, logs, means)
+
+    def differentiate_both(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
+        logs, means = with_means(*primals)
+
+        def as_ratio(x: Points, order: Order, columns: Side, mass: Vector) -> Points:
+            weights = mass[:, None]
+            total, moments = _with_moments(
+                Side(x, order, -logs), columns, weights, (weights * columns.points)[..., None], form
+            )
+            return moments[..., 0] / jnp.where(total > 0, total, 1)
+
+        changes = logs_change(primals, tangents, logs, means), eqx.filter_jvp(as_ratio, primals, tangents)[1]
+        return (logs, means), changes
+
+    @differentiated_by(differentiate_logs)
+    def log_sums(*arguments: Any) -> Vector:
+        return found(*arguments, None).logs
+
+    # Each row's mean arrival is taken apart from A, whose rounding of a huge log sum would show in a drift.
+    @differentiated_by(differentiate_both)
+    def with_means(x: Points, order: Order, columns: Side, mass: Vector) -> tuple[Vector, Points]:
+        return found(x, order, columns, mass, columns.points)[:2]
+
+    return log_sums(x, order, columns, mass)
