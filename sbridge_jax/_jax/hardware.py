@@ -19,12 +19,18 @@ class Sizes(NamedTuple):
     strip: int  # the most entries in one strip of rows of a streamed kernel
     height: int  # and the most rows
     coarsened: int  # the fewest points for which a coarse start of a held kernel repays its own sweeps
+    lattice: float  # the fewest pairs of points for which the lattice pass repays compiling it
     waits_for_host: bool  # at each branch and each test of a loop, though not in a loop of fixed length
 
 
-# A CPU wants tiles that fit its cache, and an accelerator few launches.
-CPU = Sizes(dense=2**26, tile=2**20, strip=2**24, height=128, coarsened=1500, waits_for_host=False)
-ACCELERATOR = Sizes(dense=2**28, tile=2**24, strip=2**27, height=2048, coarsened=8192, waits_for_host=True)
+# A CPU wants tiles that fit its cache, and an accelerator few launches. The lattice pass takes one block at a
+# time, and an accelerator would wait for the host at each.
+CPU = Sizes(
+    dense=2**26, tile=2**20, strip=2**24, height=128, coarsened=1500, lattice=2.0**28, waits_for_host=False
+)
+ACCELERATOR = Sizes(
+    dense=2**28, tile=2**24, strip=2**27, height=2048, coarsened=8192, lattice=math.inf, waits_for_host=True
+)
 
 # A sweep of up to this many terms takes no more than a few waits, so several run between two tests.
 _BRIEF_TERMS = 2**26

@@ -12,16 +12,15 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from .._jax.batching import pooled
 from .._numerics.arrays import Scalar, Vector, dot, einsum
-from .._numerics.logs import LOG_ZERO, headroom, log_mass, scaled_mass, unit_mass
+from .._numerics.logs import LOG_ZERO, headroom, log_mass, unit_mass
 from .._numerics.sampling import Draw, inverse_cdf
 from .._numerics.tiles import map_tiles
 from .base import Kernel, Summary, Variants
 from .exact import Entries, LogMatrix
-from .sweeper import Absorbed, CoarseProblem, PlanOperator, Rows, Sums, Sweeper
+from .scaled import Scaled, absorbed
+from .sweeper import Absorbed, CoarseProblem, PlanOperator, Rows, Sweeper
 
 _RUN = 128  # equal terms that can be added in sequence for about five rounding errors
-_SPAN = 0.85  # of the headroom. The rest is for the sum of many terms, and for uneven masses
-_MOST_LOG = 10  # of an absorbed entry: more than the rounding of the largest potential that can be absorbed
 _MASK = 1 / 8  # a log entry that is rounded by this much is not meant to be used
 _CERTAIN_MASK = 1e10  # nor, at any precision, one of this size
 
@@ -58,8 +57,7 @@ class Dense(Kernel):
     def summary(self, a: Float[Array, " n"], b: Float[Array, " m"]) -> Summary:
         allowed = self.log_kernel > LOG_ZERO
         finite = jnp.where(allowed, self.log_kernel, 0)
-        # A huge cost is a mask. It says nothing of how hard the rest of the problem is.
-        values = jnp.where(finite > -min(_MASK / jnp.finfo(a.dtype).eps, _CERTAIN_MASK), finite, 0)
+        values = unmasked(finite)
         rows, columns = dot(values, b), dot(a, values)
         mean = dot(a, rows)
         variance = dot(a, dot(values**2, b)) - dot(a, rows**2) - dot(b, columns**2) + mean**2
@@ -90,7 +88,12 @@ class Dense(Kernel):
         return Scaling(self) if shared else Absorbing(self, None)
 
 
-def raised(log_kernel: LogMatrix, power: Scalar) -> LogMatrix:
+def unmasked(logs: Array) -> Array:
+    """With 0 for each huge cost. That is a mask, and says nothing of how hard the rest of the problem is."""
+    return jnp.where(logs > -min(_MASK / jnp.finfo(logs.dtype).eps, _CERTAIN_MASK), logs, 0)
+
+
+def raised(log_kernel: Array, power: Scalar) -> Array:
     """`power * log_kernel` at a power of 1, with a forbidden pair's infinity kept out of the derivative."""
     return log_kernel + (power - 1) * jnp.where(log_kernel > LOG_ZERO, log_kernel, 0)
 
@@ -132,8 +135,8 @@ class Scaling(Sweeper):
     def absorb(self, g: Vector, scale: Scalar, rows: Rows, b: Vector, resolving: bool) -> Absorbed:
         n, m = self.kernel.shape
         everywhere = jnp.zeros(m, b.dtype), jnp.ones(n, bool)
-        absorbed = _absorb(self.kernel.tempered(scale), *everywhere, rows, b, resolving, shared=True)
-        return absorbed if resolving else absorbed._replace(squares=None)
+        ready = _absorb(self.kernel.tempered(scale), *everywhere, rows, b, resolving, shared=True)
+        return ready if resolving else ready._replace(squares=None)
 
     def plan_operator(self, f: Vector, g: Vector, a: Vector, b: Vector) -> PlanOperator:
         return matrix_operator(self.kernel.log_matrix(), f, g, a, b, in_runs=False)
@@ -163,37 +166,18 @@ def _absorb(
 ) -> Absorbed:
     flipped = kernel.transpose().entries()  # `squares` is several times faster along the last axis
     row, column = scalings(flipped.rounded, log_weight, counted)
-    # Only rows that are not counted can exceed 1, but for the rounding of the scalings.
-    matrix = jnp.exp(jnp.minimum(flipped.plus(column, row), _MOST_LOG))
-    tiny = jnp.finfo(matrix.dtype).tiny
-    span = _SPAN * headroom(matrix.dtype)
+    matrix = Scaled.exp(flipped.plus(column, row))
     own = None
     if resolving and len(row) == len(column):
-        # In a sum with those who stay, each of the many small moves would be rounded away.
         own = jnp.diagonal(matrix)
         matrix = jnp.fill_diagonal(matrix, 0, inplace=False)
 
-    def with_own(sums: Vector, weights: Vector) -> Vector:
-        return jnp.maximum(sums if own is None else sums + own * weights, tiny)
-
-    def sweep(g: Vector) -> Sums:
-        weights = scaled_mass(b, g)
-        row_sums = with_own(dot(weights, matrix), weights)
-        weights = scaled_mass(rows.mass, rows.prox(jnp.log(row_sums) - row).log_share) / row_sums
-        column_sums = with_own(dot(matrix, weights), weights)
-        if not resolving:
-            return Sums.of_only_form(jnp.log(row_sums), g + jnp.log(column_sums))
-        # As a sum of two logarithms that cancel, a share near 1 would lose a digit.
-        inside = g.clip(0, span)
-        return Sums.of_only_form(jnp.log(row_sums), jnp.log(scaled_mass(column_sums, inside)) + (g - inside))
-
-    def squares(f: Vector, g: Vector) -> Vector:
-        roots = scaled_mass(jnp.sqrt(rows.mass), f)
+    def squares(roots: Vector) -> Vector:
         # As a product the squares have half the range, but a batch needs no matrix for each member.
-        sums = dot(matrix**2, roots**2) if shared else ((matrix * roots[None]) ** 2).sum(axis=1)
-        return (sums if own is None else sums + (own * roots) ** 2) * scaled_mass(b, 2 * g)
+        return dot(matrix**2, roots**2) if shared else ((matrix * roots[None]) ** 2).sum(axis=1)
 
-    return Absorbed(row, column, span, (sweep,), squares)
+    scaled = Scaled(lambda weights: dot(weights, matrix), lambda weights: dot(matrix, weights), squares, own)
+    return absorbed(scaled, row, column, rows, b, resolving)
 
 
 def matrix_operator(

@@ -1,4 +1,4 @@
-"""The plan of a kernel that is held as a matrix, in the form that derivatives need.
+"""The plan of a kernel whose entries are known one by one, in the form that derivatives need.
 
 The plan is a_i b_j (K_ij exp(f_i + g_j)) ^ power. The power is 1 and has all of the derivative in the
 temperature, of which the *frozen* K has none. The logarithm that it multiplies is small wherever there is
@@ -26,6 +26,7 @@ from .dense import Dense, matrix_operator, raised, scalings
 from .exact import LogMatrix
 from .gaussian.base import Gaussian
 from .gaussian.pointwise import Pointwise
+from .gaussian.streamed import Streamed
 from .sweeper import PlanOperator
 
 _ROWS_AT_ONCE = 8  # for each member of a batch that has left the range of the matrix that it shares
@@ -40,6 +41,11 @@ class Frozen(Module):
     anchors: tuple[Vector, Vector]  # constants, which hold all but a little of the potentials
     shared: bool = eqx.field(static=True, default=False)  # by a batch. It changes only speed and memory
 
+    @property
+    def held(self) -> bool:
+        """Whether the plan is read from a matrix, into which the anchors cancel exactly."""
+        return not isinstance(self.kernel, Streamed)
+
     def _raised(self, exponent: LogMatrix) -> LogMatrix:
         return raised(exponent, self.power) if isinstance(self.kernel, Dense) else self.power * exponent
 
@@ -49,6 +55,8 @@ class Frozen(Module):
 
     def plan_operator(self, f: Vector, g: Vector, a: Vector, b: Vector, in_runs: bool = True) -> PlanOperator:
         """As `LogOperator.plan_operator`. Sums `in_runs` are slower, and keep more digits."""
+        if isinstance(self.kernel, Streamed):
+            return self.kernel.raised_plan(self.power, self.anchors[0] + f, self.anchors[1] + g, a, b)
         if not self.shared:
             return matrix_operator(self.log_matrix(f, g), jnp.zeros_like(f), jnp.zeros_like(g), a, b, in_runs)
         fixed = lax.stop_gradient(self.kernel.log_matrix())

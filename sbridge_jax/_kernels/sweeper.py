@@ -63,6 +63,8 @@ class Absorbed(NamedTuple):
     squares: Callable[[Vector, Vector], Vector] | None  # Σ_i a_i b_j (exp(f_i + g_j) K_ij)², or less
     exchange: Scalar | float = 1.0  # with no `squares`, about the least share of a site's mass that moves
     first_form: int = 0
+    # If given, form 0 is only a model of the kernel, which at best is exact at the absorbed potential.
+    model_starts_exact: Flag | None = None
     # Given the share of an error that the marginals retain, what a plain step lacks at long range.
     smooth_step: Callable[[Scalar | float], Callable[[Vector], Vector]] | None = None
 

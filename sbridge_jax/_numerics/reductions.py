@@ -98,6 +98,13 @@ def bincount(bins: Int[Array, " n"], weights: Float[Array, " n"], length: int) -
         )
     order = jnp.argsort(bins)
     bins = bins[order]
+    totals = running_totals(bins, weights[order])
+    last = jnp.append(bins[1:] != bins[:-1], True)
+    return jnp.zeros(length, weights.dtype).at[jnp.where(last, bins, length)].set(totals, mode="drop")
+
+
+def running_totals(bins: Int[Array, " n"], weights: Float[Array, " n"]) -> Float[Array, " n"]:
+    """The cumulative sum within each run of equal `bins`, which loses no digits to the runs before it."""
     places = jnp.arange(len(bins))
 
     def double(level: Array, totals: Vector) -> Vector:
@@ -105,7 +112,4 @@ def bincount(bins: Int[Array, " n"], weights: Float[Array, " n"], length: int) -
         same = (earlier >= 0) & (jnp.roll(bins, 1 << level) == bins)
         return totals + jnp.where(same, jnp.roll(totals, 1 << level), 0)
 
-    # Each entry ends up with the total of its bin so far, so the last of a bin has it all.
-    totals = control.fori_loop(0, len(bins).bit_length(), double, weights[order])
-    last = jnp.append(bins[1:] != bins[:-1], True)
-    return jnp.zeros(length, weights.dtype).at[jnp.where(last, bins, length)].set(totals, mode="drop")
+    return control.fori_loop(0, len(bins).bit_length(), double, weights)

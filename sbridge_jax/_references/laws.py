@@ -167,7 +167,7 @@ class Transition(Module):
     """
 
     kernel: eqx.AbstractVar[Kernel]
-    # If the kernel is held as a matrix, and is exactly this one to the `power`: see `Frozen`.
+    # If the kernel is exactly this one to the `power`, and its form allows: see `Frozen`.
     frozen: eqx.AbstractVar[Kernel | None]
     offsets: eqx.AbstractVar[tuple[Vector, Vector]]
     epsilon: eqx.AbstractVar[Scalar]

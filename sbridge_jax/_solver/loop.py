@@ -24,8 +24,9 @@ from .._jax.packing import Packed
 from .._numerics.arrays import Count, Flag, Scalar, Vector, choose
 from .implicit.conjugate_gradient import DIAGONAL_ROUNDING
 from .methods import Turn
+from .modelled import on_model
 from .progress import Meter
-from .stopping import LOWER_SCALE, RESTART, SWEEP, Exchange, Progress, Settings, judge
+from .stopping import LOWER_SCALE, RESTART, SWEEP, Exchange, Judgement, Progress, Settings, judge
 from .systems.base import Iteration, Potentials, Stage, Sweep
 
 SCALE_RATIO = 4.0  # from one stage to the next
@@ -189,6 +190,9 @@ class _Sweeps(NamedTuple):
                 exchange = Exchange(self.stage.exchange, measured=jnp.array(True))
                 if measure and may_resolve:
                     exchange = Exchange(1 - diagonal, measured=first > opening)
+                    if self.stage.model_starts_exact is not None:
+                        # Each check of a model opens a stage, and the last model's measurement holds.
+                        exchange = exchange._replace(measured=now.trial.unpacked().progress.stage_steps > 0)
                 preconditions = measure and self.settings.method.uses_diagonal
                 trial, sweep = self._advance(
                     apply, tick, form, now.trial.unpacked(), diagonal if preconditions else None, exchange
@@ -249,7 +253,15 @@ class _Sweeps(NamedTuple):
         progress, counts, keep, within = judge(
             before, sweep, self.settings, self.last_stage, self.may_restart, form, exchange
         )
-        turn = Turn(tick, counts, first=before.stage_steps == 0, plain=within, anchors=self.stage.anchors)
+        first = before.stage_steps == 0
+        if (starts_exact := self.stage.model_starts_exact) is not None:
+            judged = Judgement(progress, counts, keep, within)
+            (progress, counts, keep, within), leaves = on_model(
+                before, judged, sweep, self.settings, self.last_stage, form, starts_exact
+            )
+            sweep = sweep._replace(next_form=jnp.maximum(sweep.next_form, batch_max(leaves)))
+            first |= before.absorbed
+        turn = Turn(tick, counts, first=first, plain=within, anchors=self.stage.anchors)
         move, memory = self.settings.method.move(trial.memory, sweep, turn)
         # A stage ends on a plain step, which cannot overshoot.
         move = jnp.where(progress.status == SWEEP, move, sweep.step)

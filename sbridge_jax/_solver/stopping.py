@@ -66,6 +66,9 @@ class Settings(Module):
     def resolving(self) -> Flag:
         return (self.tol <= RESOLVING_TOL) & self.may_resolve
 
+    def tol_at(self, noise: Scalar) -> Scalar:
+        return jnp.clip(_NOISE_MARGIN * noise, self.tol, self.eased_tol)
+
 
 class Progress(NamedTuple):
     """How far one member of a batch has come."""
@@ -135,7 +138,7 @@ def judge(
     first = before.stage_steps == 0
     steps = before.steps + 1
     error = sweep.error + sweep.noise
-    tol = jnp.clip(_NOISE_MARGIN * sweep.noise, settings.tol, settings.eased_tol)
+    tol = settings.tol_at(sweep.noise)
     out_of_steps = steps >= settings.max_steps
 
     improved = first | (sweep.error < _PROGRESS * before.least_error)

@@ -4,6 +4,7 @@ import math
 
 from ..._inputs.sites import Lattice, Sites
 from ..._jax import hardware
+from ..._jax.module import replaced
 from .base import Gaussian
 from .pointwise import Pointwise
 from .separable import Separable
@@ -22,8 +23,11 @@ def starts_to_stream(shape: tuple[int, int], padded: tuple[int, int]) -> bool:
     return math.prod(shape) <= hardware.sizes().dense < math.prod(padded)
 
 
-def if_held(kernel: Gaussian) -> Gaussian | None:
-    return kernel if isinstance(kernel, Pointwise) else None
+def as_frozen(kernel: Gaussian, frozen: Gaussian) -> Gaussian | None:
+    """`frozen`, which differs from `kernel` only in its derivative, if `Frozen` takes its form."""
+    if isinstance(kernel, Streamed):
+        return replaced(frozen, orders=kernel.orders)
+    return frozen if isinstance(frozen, Pointwise) else None
 
 
 def whole_gaussian(x: Sites, y: Sites, block: int | None = None) -> Pointwise | Separable:

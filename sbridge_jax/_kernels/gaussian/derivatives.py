@@ -9,6 +9,7 @@ in which each term is a function of i times one of j. So its derivative is again
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -21,9 +22,9 @@ from jaxtyping import Array, Float
 
 from ..._jax import control
 from ..._jax.rules import differentiated_by
-from ..._numerics.arrays import Vector
+from ..._numerics.arrays import Scalar, Vector
 from ..._numerics.logs import headroom, unit_mass
-from .entries import Points
+from .entries import Points, with_columns
 from .strips import Form
 from .summation import Summation
 from .tree import Order
@@ -39,13 +40,16 @@ class Side(NamedTuple):
     potential: Any
 
 
-def plan_product(rows: Side, columns: Side, values: Columns, form: Form) -> Columns:
-    """A[values]. What an entry leaves out is within rounding of the sum of its row of A[|values|]."""
-    return _product.bind(*control.varying((*rows, *columns, values)), form=form)
+def plan_product(rows: Side, columns: Side, values: Columns, power: Scalar, form: Form) -> Columns:
+    """A[values], with its exponent multiplied by a `power` of 1: see `Frozen`.
+
+    What an entry leaves out is within rounding of the sum of its row of A[|values|].
+    """
+    return _product.bind(*control.varying((*rows, *columns, power, values)), form=form)
 
 
 def _evaluate(*operands: Array, form: Form) -> Columns:
-    rows, columns, values = _parts(operands)
+    rows, columns, _, values = _parts(operands)
     sizes = jnp.abs(values).sum(axis=0, keepdims=True)
     values = jnp.where(jnp.isfinite(sizes), values / unit_mass(sizes), 0)
     mass = jnp.abs(values).sum(axis=1)
@@ -64,29 +68,31 @@ def _evaluate(*operands: Array, form: Form) -> Columns:
     return sizes * control.cond(mass.sum() > 0, product, nothing)
 
 
-def _parts(operands: Any) -> tuple[Side, Side, Any]:
-    return Side(*operands[:3]), Side(*operands[3:6]), operands[6]
+def _parts(operands: Any) -> tuple[Side, Side, Any, Any]:
+    return Side(*operands[:3]), Side(*operands[3:6]), operands[6], operands[7]
 
 
-def _change(primals: tuple, tangents: tuple, form: Form) -> Any:
-    """The tangent of A[values], but for the terms of the exponent that have df or dx."""
-    rows, columns, values = primals
-    (dy, _, dg), change = tangents
+Product = Callable[[Columns], Columns]
+
+
+def _from_columns(product: Product, x: Points, y: Points, values: Columns, moved: Side, change: Any) -> Any:
+    """The tangent of A[values] as the columns are `moved` and the values `change`."""
+    dy, _, dg = moved
     if dg is not None:
         change = _plus(change, values * dg[:, None])
     if dy is None:
-        return None if change is None else plan_product(rows, columns, change, form)
-    change = _plus(change, -values * (columns.points * dy).sum(axis=1, keepdims=True))
-    plain, along = _with_moments(rows, columns, change, values[:, None] * dy[..., None], form)
-    return plain + (rows.points[..., None] * along).sum(axis=1)
+        return None if change is None else product(change)
+    change = _plus(change, -values * (y * dy).sum(axis=1, keepdims=True))
+    plain, along = _with_moments(product, change, values[:, None] * dy[..., None])
+    return plain + (x[..., None] * along).sum(axis=1)
 
 
 def _with_moments(
-    rows: Side, columns: Side, values: Columns, by_axis: Float[Array, "m d k"], form: Form
+    product: Product, values: Columns, moments: Float[Array, "m d k"]
 ) -> tuple[Columns, Float[Array, "n d k"]]:
     """A of both, in one pass, so that they share their rounding and it cancels in a difference."""
-    both = jnp.concatenate([values[:, None], by_axis], axis=1)
-    found = plan_product(rows, columns, both.reshape(len(both), -1), form).reshape(-1, *both.shape[1:])
+    both = jnp.concatenate([values[:, None], moments], axis=1)
+    found = product(both.reshape(len(both), -1)).reshape(-1, *both.shape[1:])
     return found[:, 0], found[:, 1:]
 
 
@@ -95,30 +101,37 @@ def _plus(first: Any, second: Any) -> Any:
 
 
 def _differentiate(operands: Any, tangents: Any, *, form: Form) -> tuple[Columns, Any]:
-    rows, columns, values = primals = _parts(operands)
-    (dx, _, df), *others = _parts([None if isinstance(each, ad.Zero) else each for each in tangents])
-    change = _change(primals, tuple(others), form)
-    if dx is None:
-        product = plan_product(rows, columns, values, form)
+    rows, columns, power, values = _parts(operands)
+    *moves, raised, change = _parts([None if isinstance(each, ad.Zero) else each for each in tangents])
+    (dx, _, df), moved = jax.tree.map(lambda each: power * each, moves)
+    (x, _, f), (y, _, g) = rows, columns
+    product = functools.partial(plan_product, rows, columns, power=power, form=form)
+    change = _from_columns(product, x, y, values, moved, change)
+    if dx is None and raised is None:
+        result = product(values)
     else:
-        product, moments = _with_moments(
-            rows, columns, values, values[:, None] * columns.points[..., None], form
-        )
-        pulls = moments - rows.points[..., None] * product[:, None]
-        change = _plus(change, (dx[..., None] * pulls).sum(axis=1))
-    return product, change if df is None else _plus(change, df[:, None] * product)
+        # The exponent is the product of these terms of j with [x_i, 1], plus a term of i.
+        terms = y if raised is None else with_columns(y, g - (y**2).sum(axis=1) / 2)
+        result, moments = _with_moments(product, values, values[:, None] * terms[..., None])
+        if dx is not None:
+            pulls = moments[:, : x.shape[1]] - x[..., None] * result[:, None]
+            change = _plus(change, (dx[..., None] * pulls).sum(axis=1))
+        if raised is not None:
+            exponent = (with_columns(x, 1)[..., None] * moments).sum(axis=1)
+            exponent += (f - (x**2).sum(axis=1) / 2)[:, None] * result
+            change = _plus(change, raised * exponent)
+    return result, change if df is None else _plus(change, df[:, None] * result)
 
 
 def _transpose(cotangent: Any, *operands: Any, form: Form) -> list[Any]:
-    rows, columns, _ = _parts(operands)
-    return [*[None] * 6, plan_product(columns, rows, ad.instantiate_zeros(cotangent), form)]
+    rows, columns, power, _ = _parts(operands)
+    return [*[None] * 7, plan_product(columns, rows, ad.instantiate_zeros(cotangent), power, form)]
 
 
 def _batch(operands: Any, axes: Any, *, form: Form) -> tuple[Array, int]:
-    if all(axis is None for axis in axes[:6]):
-        rows, columns, values = _parts(operands)
-        values = jnp.moveaxis(values, axes[6], 1)
-        found = plan_product(rows, columns, values.reshape(len(values), -1), form)
+    if all(axis is None for axis in axes[:-1]):
+        values = jnp.moveaxis(operands[-1], axes[-1], 1)
+        found = _product.bind(*operands[:-1], values.reshape(len(values), -1), form=form)
         return found.reshape(-1, *values.shape[1:]), 1
 
     def one(member: list[Any]) -> Columns:
@@ -148,10 +161,17 @@ def log_apply(x: Points, order: Order, columns: Side, mass: Vector, form: Form) 
         summation = Summation.of(x, columns.points, (order, columns.order), form)
         return summation.under(columns.potential, mass).log_sums(values)
 
+    def conditional(x: Points, order: Order, columns: Side, logs: Vector) -> Product:
+        return functools.partial(
+            plan_product, Side(x, order, -logs), columns, power=jnp.ones_like(logs[0]), form=form
+        )
+
     def logs_change(primals: tuple, tangents: tuple, logs: Vector, means: Any) -> Vector:
         (x, order, columns, mass), (dx, _, moved, added) = primals, tangents
         added = None if added is None else added[:, None]
-        change = _change((Side(x, order, -logs), columns, mass[:, None]), (moved, added), form)
+        change = _from_columns(
+            conditional(x, order, columns, logs), x, columns.points, mass[:, None], moved, added
+        )
         return _plus(change, None if dx is None else (dx * (means - x)).sum(axis=1, keepdims=True))[:, 0]
 
     def differentiate_logs(primals: tuple, tangents: tuple) -> tuple[Vector, Vector]:
@@ -164,7 +184,7 @@ def log_apply(x: Points, order: Order, columns: Side, mass: Vector, form: Form) 
         def as_ratio(x: Points, order: Order, columns: Side, mass: Vector) -> Points:
             weights = mass[:, None]
             total, moments = _with_moments(
-                Side(x, order, -logs), columns, weights, (weights * columns.points)[..., None], form
+                conditional(x, order, columns, logs), weights, (weights * columns.points)[..., None]
             )
             return moments[..., 0] / jnp.where(total > 0, total, 1)
 

@@ -32,7 +32,9 @@ class _Search(NamedTuple):
     accepted: Bool[Array, " draws"]
 
 
-def draw_columns(key: PRNGKeyArray, x: Points, columns: Blocks, potential: Vector, mass: Vector) -> Int[Array, " _"]:
+def draw_columns(
+    key: PRNGKeyArray, x: Points, columns: Blocks, potential: Vector, mass: Vector
+) -> Int[Array, " _"]:
     """For each point x, a column j with probability proportional to K(x, y_j) mass_j exp(potential_j)."""
     masses = columns.masses(mass)
     envelope = Envelope.of(columns.points, potential[columns.sites], masses)

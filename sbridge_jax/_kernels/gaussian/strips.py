@@ -1,9 +1,10 @@
-"""The named operations on a Gaussian kernel that is recomputed in strips of rows.
+"""The named operations on a kernel that is recomputed in strips of rows.
 
-A strip leaves out the blocks of columns whose terms add up to less than one rounding error of any row's
-sum. On a mesh, the devices take the strips in turn. Nothing here is differentiable.
+Under a Gaussian, a strip leaves out the blocks of columns whose terms add up to less than one rounding
+error of any row's sum. On a mesh, the devices take the strips in turn. Nothing here is differentiable.
 """
 
+import abc
 import functools
 import math
 from collections.abc import Callable
@@ -13,21 +14,25 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from ..._jax import control, hardware
 from ..._jax.batching import batch_max
+from ..._jax.module import Module
 from ..._numerics.arrays import Count, Scalar, Vector, dot
 from ..._numerics.logs import LOG_ZERO, log_mass, scaled_mass, unit_mass
 from ..._numerics.reductions import sums
+from ..base import Variants
 from ..sweeper import Rows, map_sites
-from .entries import Points, by_differences, by_product, log_gaussian, widened
+from .entries import FEW_AXES, Points, by_differences, by_product, cancels, log_gaussian, widened
 from .envelope import Envelope
 from .tree import MOST_AXES, Order, from_blocks, in_blocks
 
 BLOCK = 128  # columns that are kept or left out together
 _FEWEST_BLOCKS = 8  # in a strip
 _WIDTHS = 9  # the most that a strip chooses among. Each is compiled
+_LISTED = 64  # terms of each row, in a shortlist
+_BUCKETS = 1024  # of columns, whose best terms compete for it. Two large ones meet once in so many
 NARROW = 0.25  # of the blocks: on an accelerator a strip keeps this share, or all
 
 
@@ -36,6 +41,19 @@ class Form(NamedTuple):
 
     share: float | None = None  # of the blocks, to keep
     by_product: bool | None = None  # how to compute the entries
+
+
+class Formula(Module):
+    """Log entries other than the Gaussian's, from two sets of points. -inf forbids a pair."""
+
+    @abc.abstractmethod
+    def __call__(self, x: Float[Array, "n _"], y: Float[Array, "m _"]) -> Float[Array, "n m"]: ...
+
+    @abc.abstractmethod
+    def transpose(self) -> "Formula": ...
+
+    @abc.abstractmethod
+    def times(self, factor: Scalar | float) -> "Formula": ...
 
 
 class _Columns(NamedTuple):
@@ -95,9 +113,37 @@ def _log_sums(strip: _Strip) -> tuple[tuple[Vector, Array], None]:
 
 def _sweep(strip: _Strip) -> tuple[Vector, _ColumnSums]:
     terms, total, log_sums = strip.terms()
-    answer = strip.rows.prox(log_sums)
-    marginal = scaled_mass(strip.rows.mass, answer.log_share)
-    return log_sums, _ColumnSums(dot(marginal / total, terms), answer.log_total)
+    return log_sums, _arrivals(strip.rows, terms, total, log_sums)
+
+
+def _arrivals(rows: Rows, terms: Array, total: Vector, log_sums: Vector) -> _ColumnSums:
+    answer = rows.prox(log_sums)
+    return _ColumnSums(dot(scaled_mass(rows.mass, answer.log_share) / total, terms), answer.log_total)
+
+
+def _listed_sweep(strip: _Strip) -> tuple[tuple, _ColumnSums]:
+    terms, total, log_sums = strip.terms()
+    # Each column is dealt to a bucket, and its term's last bits are replaced by its turn. A plain maximum then
+    # finds each bucket's best, several times faster than a selection would.
+    buckets = min(_BUCKETS, terms.shape[1])
+    turns = -(-terms.shape[1] // buckets)
+    mask = (1 << turns.bit_length()) - 1
+    dealt = jnp.pad(terms.astype(jnp.float32), ((0, 0), (0, -terms.shape[1] % buckets))).reshape(
+        len(terms), turns, buckets
+    )
+    marked = (dealt.view(jnp.int32) & ~mask) | np.arange(turns, dtype=np.int32)[None, :, None]
+    best, bucket = lax.top_k(marked.view(jnp.float32).max(axis=1), min(_LISTED, buckets))
+    places = (best.view(jnp.int32) & mask) * buckets + bucket
+    shares = jnp.take_along_axis(terms, places, axis=1, mode="fill", fill_value=0) / total[:, None]
+    listed = jnp.take(strip.columns.values, places, mode="clip"), shares
+    return (log_sums, listed), _arrivals(strip.rows, terms, total, log_sums)
+
+
+def _likeliest(count: int, strip: _Strip) -> tuple[tuple[Array, Array], None]:
+    logits = strip.log_kernel + (strip.columns.potential + log_mass(strip.columns.mass))[None]
+    spare = (0, 0), (0, max(0, count - logits.shape[1]))
+    best, places = lax.top_k(jnp.pad(logits, spare, constant_values=LOG_ZERO), count)
+    return (jnp.take(strip.columns.values, places, mode="clip"), best > LOG_ZERO / 2), None
 
 
 def _round_trip(strip: _Strip) -> tuple[None, _ColumnSums]:
@@ -109,10 +155,34 @@ def _round_trip(strip: _Strip) -> tuple[None, _ColumnSums]:
 class Strips(NamedTuple):
     """With P_ij ∝ K_ij b_j exp(g_j) and each row of P summing to 1."""
 
-    x: Points
-    y: Points
+    x: Float[Array, "n _"]
+    y: Float[Array, "m _"]
     orders: tuple[Order, Order]
     form: Form
+    formula: Formula | None = None
+
+    def transpose(self) -> "Strips":
+        return Strips(
+            self.y,
+            self.x,
+            (self.orders[1], self.orders[0]),
+            self.form,
+            self.formula and self.formula.transpose(),
+        )
+
+    @property
+    def can_skip(self) -> bool:
+        """Whether any block of the columns may be left out."""
+        return self.formula is None and self.y.shape[1] <= MOST_AXES and len(self.y) > _FEWEST_BLOCKS * BLOCK
+
+    def whole_forms(self) -> Variants:
+        """Forms that keep every block."""
+        by_differences = Form(share=1.0, by_product=False)
+        if self.formula is not None or self.x.shape[1] <= FEW_AXES:
+            return Variants.only(by_differences)
+        return Variants(
+            cancels(self.x, widened(self.y)).astype(jnp.int32), (Form(1.0, by_product=True), by_differences)
+        )
 
     def log_sums(self, g: Vector, b: Vector, values: Float[Array, "m k"]) -> LogSums:
         found = self._visit(_log_sums, None, g, b, values)
@@ -121,10 +191,22 @@ class Strips(NamedTuple):
     def sweep(self, g: Vector, b: Vector, rows: Rows) -> tuple[Vector, Vector]:
         """The log sums, and the columns' marginal once the rows have answered them."""
         log_sums, by_column, _ = self._visit(_sweep, rows, g, b)
-        # Each strip has answered as if it were alone. Both marginals have one total.
-        row_marginal = scaled_mass(rows.mass, rows.prox(log_sums).log_share)
-        row_total, column_total = sums(row_marginal, by_column.values)
-        return log_sums, by_column.values * (row_total / unit_mass(column_total))
+        return log_sums, _marginal(by_column, rows, log_sums)
+
+    def listed_sweep(self, g: Vector, b: Vector, rows: Rows) -> tuple[Vector, Vector, tuple[Array, Array]]:
+        """`sweep`, and for each row most of the columns where P is largest, with P there."""
+        (log_sums, listed), by_column, _ = self._visit(
+            _listed_sweep, rows, g, b, jnp.arange(len(b), dtype=jnp.int32)
+        )
+        return log_sums, _marginal(by_column, rows, log_sums), listed
+
+    def likeliest(
+        self, g: Vector, b: Vector, count: int
+    ) -> tuple[Int[Array, "n count"], Bool[Array, "n count"]]:
+        """For each row, the columns where P is largest, and whether each is one at all."""
+        return self._visit(
+            functools.partial(_likeliest, count), None, g, b, jnp.arange(len(b), dtype=jnp.int32)
+        ).by_row
 
     def round_trip(self, g: Vector, b: Vector, weights: Vector, values: Vector) -> Vector:
         """(weights · (P @ values)) @ P."""
@@ -151,15 +233,18 @@ class Strips(NamedTuple):
             return in_blocks(leaf, row_order, height, count, "constant")
 
         rows = in_blocks(self.x, row_order, height, count), jax.tree.map(in_strips, on_rows)
+        # Padding the terms to whole turns of the buckets instead would take as long as computing them.
+        unit = max(_BUCKETS // BLOCK, 1) if operation is _listed_sweep and len(b) > _BUCKETS else 1
+        blocks = unit * -(-len(b) // (unit * BLOCK))
         columns = _Columns(
-            points=in_blocks(self.y, column_order, BLOCK),
-            potential=in_blocks(g, column_order, BLOCK),
-            mass=in_blocks(b, column_order, BLOCK, filler="constant"),
-            values=in_blocks(b if values is None else values, column_order, BLOCK),
+            points=in_blocks(self.y, column_order, BLOCK, blocks),
+            potential=in_blocks(g, column_order, BLOCK, blocks),
+            mass=in_blocks(b, column_order, BLOCK, blocks, "constant"),
+            values=in_blocks(b if values is None else values, column_order, BLOCK, blocks),
         )
-        run = functools.partial(_over_strips, operation, self.form)
+        run = functools.partial(_over_strips, operation, self.form, self.can_skip)
         by_row, by_column, needed = hardware.on_each_device(
-            functools.partial(_over_devices, run), rows, columns
+            functools.partial(_over_devices, run), self.formula, rows, columns
         )
         return _Found(
             map_sites(lambda blocks: from_blocks(blocks, row_order), by_row),
@@ -168,9 +253,11 @@ class Strips(NamedTuple):
         )
 
 
-def can_skip(y: Points) -> bool:
-    """Whether any block of these columns may be left out."""
-    return y.shape[1] <= MOST_AXES and len(y) > _FEWEST_BLOCKS * BLOCK
+def _marginal(by_column: _ColumnSums, rows: Rows, log_sums: Vector) -> Vector:
+    """Each strip has answered as if it were alone, and both marginals must have one total."""
+    row_marginal = scaled_mass(rows.mass, rows.prox(log_sums).log_share)
+    row_total, column_total = sums(row_marginal, by_column.values)
+    return by_column.values * (row_total / unit_mass(column_total))
 
 
 def _widths(count: int, share: float | None) -> list[int]:
@@ -184,18 +271,21 @@ def _widths(count: int, share: float | None) -> list[int]:
     return sorted({int(width) for width in np.geomspace(_FEWEST_BLOCKS, count, steps).round()})
 
 
-def _over_strips(operation: Callable, form: Form, rows: tuple, columns: _Columns) -> _Found:
+def _over_strips(
+    operation: Callable, form: Form, skips: bool, formula: Formula | None, rows: tuple, columns: _Columns
+) -> _Found:
     count, _, dimension = columns.points.shape
     envelope = Envelope.of(columns.points.swapaxes(1, 2), columns.potential, columns.mass)
     every_point = columns.points.reshape(-1, dimension)
-    skips = can_skip(every_point)
     widths = _widths(count, form.share) if skips else [count]
     wide = widened(every_point)
 
     def at_width(width: int, x: Points, on_rows: Any, ranking: Any, columns: _Columns) -> tuple[Any, Any]:
         whole = width == count
         near = _Columns(*(lax.collapse(part if whole else part[ranking[:width]], 0, 2) for part in columns))
-        if form.by_product is None:
+        if formula is not None:
+            log_kernel = jnp.maximum(formula(x, near.points), LOG_ZERO)
+        elif form.by_product is None:
             log_kernel = log_gaussian(x, near.points, wide if whole else None)
         elif form.by_product:
             log_kernel = by_product(x, wide if whole else widened(near.points))
@@ -221,7 +311,7 @@ def _over_strips(operation: Callable, form: Form, rows: tuple, columns: _Columns
         by_row, by_column, needed = one_strip(*strip)
         return total and total.plus(by_column), (by_row, needed)
 
-    gathers = operation in (_sweep, _round_trip)
+    gathers = operation in (_sweep, _listed_sweep, _round_trip)
     nothing = _ColumnSums(jnp.zeros_like(columns.mass), jnp.full_like(columns.mass[0, 0], LOG_ZERO))
     by_column, (by_row, needed) = control.scan(add, nothing if gathers else None, rows)
     return _Found(by_row, by_column, needed.max())
@@ -238,10 +328,12 @@ def _ranked(envelope: Envelope, x: Points) -> tuple[Int[Array, " blocks"], Count
     return jnp.zeros_like(places).at[ranks].set(places), before[-1]
 
 
-def _over_devices(run: Callable, axes: tuple[str, ...], rows: tuple, columns: _Columns) -> _Found:
+def _over_devices(
+    run: Callable, axes: tuple[str, ...], formula: Formula | None, rows: tuple, columns: _Columns
+) -> _Found:
     """Neighbouring strips cost about the same, so dealing them out in turn balances the work."""
     if not axes:
-        return run(rows, columns)
+        return run(formula, rows, columns)
 
     def dealt(strips: Array) -> Array:
         return strips.reshape(-1, lax.axis_size(axes), *strips.shape[1:])[:, lax.axis_index(axes)]
@@ -250,7 +342,7 @@ def _over_devices(run: Callable, axes: tuple[str, ...], rows: tuple, columns: _C
         every = lax.all_gather(strips, axes, axis=1)
         return every.reshape(len(strips) * lax.axis_size(axes), *strips.shape[1:])
 
-    by_row, by_column, needed = run(jax.tree.map(dealt, rows), columns)
+    by_row, by_column, needed = run(formula, jax.tree.map(dealt, rows), columns)
     if by_column is not None:
         top = lax.pmax(by_column.log_factor, axes)
         by_column = _ColumnSums(lax.psum(by_column.rescaled(top), axes), top)

@@ -21,13 +21,14 @@ from .strips import Form, LogSums, Strips
 from .tree import Blocks, Order
 from .windows import Route, Tiling, route
 
-_MOST_AXES = 3  # with more, a window has more nodes than a row has terms
+LATTICE_AXES = 3  # with more, a window has more nodes than a row has terms
 _MOST_CHANNELS = 8  # of values, in one lattice pass. Each has a lattice of its own
 
 
-def _may_use_lattice(points: Points) -> bool:
-    # Its loops take one block at a time, and an accelerator would wait for the host at each.
-    return points.shape[1] <= _MOST_AXES and not hardware.sizes().waits_for_host
+@jax.jit
+def _blocks(side: tuple[Points, Order]) -> Blocks:
+    # So that they also suit the `squared` kernel.
+    return Blocks.of(*side, widest=Tiling.of(side[0]).widest / 2**0.5)
 
 
 class Summation(NamedTuple):
@@ -39,21 +40,18 @@ class Summation(NamedTuple):
     @staticmethod
     def of(x: Points, y: Points, orders: tuple[Order, Order], form: Form) -> "Summation":
         strips = Strips(x, y, orders, form)
-        if not _may_use_lattice(x):
+        if x.shape[1] > LATTICE_AXES or len(x) * len(y) < hardware.sizes().lattice:
             return Summation(strips, None)
-        # So that they also suit the `squared` kernel.
-        widest = Tiling.of(x).widest / 2**0.5
-        rows, columns = map_alike(lambda side: Blocks.of(*side, widest), [(x, orders[0]), (y, orders[1])])
+        rows, columns = map_alike(_blocks, [(x, orders[0]), (y, orders[1])])
         return Summation(strips, (rows, columns))
 
     def transpose(self) -> "Summation":
-        x, y, orders, form = self.strips
-        return Summation(
-            Strips(y, x, (orders[1], orders[0]), form), self.blocks and (self.blocks[1], self.blocks[0])
-        )
+        return Summation(self.strips.transpose(), self.blocks and (self.blocks[1], self.blocks[0]))
 
     def squared(self) -> "Summation":
         """Entry by entry, which halves its epsilon."""
+        if self.strips.formula is not None:
+            return self._replace(strips=self.strips._replace(formula=self.strips.formula.times(2.0)))
         root = 2**0.5
         strips = self.strips._replace(x=root * self.strips.x, y=root * self.strips.y)
         return Summation(strips, self.blocks and (self.blocks[0].scaled(root), self.blocks[1].scaled(root)))
@@ -62,7 +60,7 @@ class Summation(NamedTuple):
         return self._replace(strips=self.strips._replace(form=form))
 
     def under(self, potential: Vector, mass: Vector) -> "Conditional":
-        way = self.blocks and sequential_vmap(route)(*self.blocks, potential, mass)
+        way = self.blocks and _route(*self.blocks, potential, mass)
         return Conditional(self, way, potential, mass)
 
 
@@ -84,7 +82,7 @@ class Conditional(NamedTuple):
         if self.route is None:
             return self.summation.strips.log_sums(self.potential, self.mass, values)
         arguments = self.summation.blocks, self.route, self.potential, self.mass
-        logs, means = sequential_vmap(_in_channels)(arguments, values)
+        logs, means = _in_channels(arguments, values)
         return LogSums(logs, means, needed=jnp.zeros((), logs.dtype))
 
     def mean(self, values: Vector) -> Vector:
@@ -92,6 +90,14 @@ class Conditional(NamedTuple):
         return self.log_sums(values[:, None]).means[:, 0]
 
 
+@jax.jit
+@sequential_vmap
+def _route(*arguments: Any) -> Route:
+    return hardware.on_each_device(lambda _, *arguments: route(*arguments), *arguments)
+
+
+@jax.jit
+@sequential_vmap
 def _in_channels(arguments: tuple, values: Float[Array, "m k"]) -> tuple[Vector, Float[Array, "n k"]]:
     count = values.shape[1]
     if count <= _MOST_CHANNELS:

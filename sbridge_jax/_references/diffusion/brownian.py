@@ -25,7 +25,7 @@ from ..._jax.batching import pooled
 from ..._jax.eager import as_array
 from ..._jax.module import replaced
 from ..._kernels.gaussian.base import Gaussian
-from ..._kernels.gaussian.choice import gaussian, if_held
+from ..._kernels.gaussian.choice import as_frozen, gaussian
 from ..._kernels.walk import Layout
 from ..._numerics.arrays import Scalar, Vector
 from ..._numerics.compensated import Compensated
@@ -142,7 +142,8 @@ class Brownian(Markov):
             (own[0] - x.total(jnp.multiply, shift)) / duration,
             (own[1] + y.total(lambda y, v: v * y + v**2 / 2, shift)) / duration,
         )
-        kernel, frozen = at(temperature), if_held(at(lax.stop_gradient(temperature)))
+        kernel = at(temperature)
+        frozen = as_frozen(kernel, at(lax.stop_gradient(temperature)))
         transition = BrownianTransition(
             kernel, frozen, offsets, self.epsilon, temperature, origin, shift, stretch
         )

@@ -21,7 +21,7 @@ from ..._jax.batching import pooled
 from ..._jax.eager import as_array, seen
 from ..._jax.module import Module, replaced
 from ..._kernels.gaussian.base import Gaussian
-from ..._kernels.gaussian.choice import gaussian, if_held
+from ..._kernels.gaussian.choice import as_frozen, gaussian
 from ..._kernels.gaussian.entries import log_gaussian
 from ..._kernels.gaussian.once import log_apply
 from ..._numerics.arrays import Scalar, Vector, dot
@@ -148,9 +148,10 @@ class OrnsteinUhlenbeck(Markov):
             offsets = (jnp.zeros_like(a), jnp.zeros_like(b))
         motion = _Motion(matrix, wind, dot(whiten.T, pull), duration, self.epsilon, diagonal)
         temperature = self.epsilon * duration
-        frozen = if_held(at(lax.stop_gradient(temperature) / duration))
+        kernel = at(self.epsilon)
+        frozen = as_frozen(kernel, at(lax.stop_gradient(temperature) / duration))
         transition = LinearTransition(
-            at(self.epsilon), frozen, offsets, self.epsilon, temperature, motion, origin, x, y, own
+            kernel, frozen, offsets, self.epsilon, temperature, motion, origin, x, y, own
         )
         noise = jnp.sqrt(self.epsilon * jnp.diag(trial).min())
         # Far from the origin the wind is a small difference of large terms.

@@ -57,6 +57,7 @@ class Stage(NamedTuple):
     exchange: Scalar | float  # with no diagonal, about the least that 1 minus it can be
     anchors: Potentials  # what has been absorbed, if the iteration is `anchored`
     first_form: int = 0
+    model_starts_exact: Flag | None = None  # as in `Absorbed`
 
 
 class CoarseLevel(NamedTuple):

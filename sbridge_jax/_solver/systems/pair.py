@@ -24,10 +24,14 @@ class Pair(System):
     """Find f and g such that the plan a_i b_j exp(f_i + g_j) K_ij meets both marginals."""
 
     kernel: Kernel
-    frozen: Frozen | None  # the kernel again, if it is held as a matrix
+    frozen: Frozen | None  # the kernel again, if it has that form
     power: Scalar
     marginals: tuple[Marginal, Marginal]
     summary: Summary
+
+    @property
+    def _held(self) -> bool:
+        return self.frozen is not None and self.frozen.held
 
     def anchored_at(self, anchors: Potentials) -> "Pair":
         return self if self.frozen is None else eqx.tree_at(lambda pair: pair.frozen.anchors, self, anchors)
@@ -40,9 +44,7 @@ class Pair(System):
 
     def iteration(self, batched: Any) -> PairIteration:
         shared = batched is not None and not any(jax.tree.leaves(batched.kernel))
-        return PairIteration(
-            self.kernel.sweeper(shared), *self.marginals, self.summary, self.frozen is not None
-        )
+        return PairIteration(self.kernel.sweeper(shared), *self.marginals, self.summary, self._held)
 
     def _plan(self, potentials: Potentials, sweeper: Sweeper | None = None) -> "_Plan":
         """Differentiable, unless it is through a `sweeper`."""
@@ -50,7 +52,7 @@ class Pair(System):
         f, g = self.whole(potentials)
         rows, columns = self.marginals[0].target(f), self.marginals[1].target(g)
         masses = rows.mass, columns.mass
-        if self.frozen is None:
+        if self.frozen is None or (sweeper and not self._held):
             operator = (sweeper or self.kernel).plan_operator(
                 f - rows.log_tilt, g - columns.log_tilt, *masses
             )
@@ -115,7 +117,9 @@ class Pair(System):
         def fill() -> Potentials:
             kernel = held(self.kernel)
             apply = (
-                shared_log_apply if self.frozen is not None and self.frozen.shared else type(kernel).log_apply
+                shared_log_apply
+                if self._held and self.frozen and self.frozen.shared
+                else type(kernel).log_apply
             )
             exact_f = jnp.where(seen_rows, f, rows.prox(apply(kernel, g, columns.mass)).potential)
             exact_g = columns.prox(apply(kernel.transpose(), exact_f, rows.mass)).potential

@@ -152,7 +152,15 @@ class PairIteration(Iteration):
             return (squares / (stiffness(rows) * stiffness(columns))).clip(0, 1)
 
         diagonal = absorbed.squares and jacobian_diagonal
-        return Stage(absorbed.forms, sweep, diagonal, absorbed.exchange, anchors, absorbed.first_form)
+        return Stage(
+            absorbed.forms,
+            sweep,
+            diagonal,
+            absorbed.exchange,
+            anchors,
+            absorbed.first_form,
+            absorbed.model_starts_exact,
+        )
 
     def coarsened(self) -> CoarseLevel | None:
         if (coarse := self.sweeper.coarsened(self.rows.mass, self.columns.mass)) is None:
