@@ -112,12 +112,41 @@ class Bridge(Result):
         logs = readouts.log_plan(self._interval_within(i, max_entries), self._log_total(i))
         return between(*self._ends(i), self._vouch(logs))
 
+    def sparse_plan(
+        self, i: int = 0, *, per_row: int = 16, max_entries: int = MAX_PLAN
+    ) -> tuple[Any, Scalar]:
+        """The `per_row` largest entries of each row of `plan(i)`, and the mass that they leave out.
+
+        The matrix is a `jax.experimental.sparse.BCOO`, and a plan that is not held is never formed. Where a row
+        has fewer entries, the rest are stored as zeros, at a column past the last.
+
+        >>> bridge = sb.solve([sb.Cloud([0.0, 1.0, 9.0]), sb.Cloud([0.1, 1.2, 9.0])], sb.Brownian(0.5))
+        >>> matrix, left_out = bridge.sparse_plan(per_row=1)
+        >>> matrix.indices.tolist(), round(float(left_out), 2)
+        ([[0, 0], [1, 1], [2, 2]], 0.17)
+        """
+        from jax.experimental.sparse import BCOO  # noqa: PLC0415 (slow to import)
+
+        rows, columns = (snapshot.mass.size for snapshot in self._ends(i))
+        if operator.index(per_row) < 1:
+            raise ValueError(f"per_row must be at least 1, not {per_row}.")
+        count = min(operator.index(per_row), columns)
+        if rows * count > max_entries:
+            raise ValueError(
+                f"The sparse plan would have {rows} × {count} entries, more than max_entries = {max_entries}. "
+                "Lower per_row, or raise the limit."
+            )
+        total = self._counted(np.ones((), self.cost.dtype), i)
+        chosen, entries = first_rows(readouts.largest_entries(self._interval(i), total, count=count), rows)
+        entries, indices, left_out = readouts.coordinates(chosen, entries, total, columns)
+        return BCOO((entries, indices), shape=(rows, columns), unique_indices=True), left_out
+
     @abc.abstractmethod
     def transport_cost(self, i: int = 0) -> Scalar:
         """The action summed over `plan(i)`: `cost` without its entropy or penalties.
 
         Under `Brownian` it is the mean of |x - y|² / 2h, and under `Gibbs` the mean cost. Neither this nor
-        `entropy` forms the plan of a Gaussian kernel.
+        `entropy` forms a plan that is not held.
         """
 
     def entropy(self, i: int = 0) -> Scalar:

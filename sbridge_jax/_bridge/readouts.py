@@ -2,7 +2,8 @@
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jax import lax
+from jaxtyping import Array, Float, Int
 
 from .._inputs.failures import Fault, Status, Verdict
 from .._inputs.snapshots import Cloud, Grid, Snapshot
@@ -10,10 +11,15 @@ from .._inputs.times import Moment, Place, locate, time_faults
 from .._jax.programs import program
 from .._kernels.base import LogOperator
 from .._kernels.dense import Dense, plan_matrix
+from .._kernels.evaluated import Evaluated
 from .._kernels.gaussian.base import Gaussian
+from .._kernels.gaussian.separable import Separable
+from .._kernels.gaussian.streamed import Streamed
+from .._kernels.gaussian.streaming import Recomputed
+from .._kernels.sparse import Sparse
 from .._numerics.arrays import Scalar, Vector, choose, dot
 from .._numerics.compensated import Compensated
-from .._numerics.logs import LOG_ZERO, log_mass
+from .._numerics.logs import LOG_ZERO, log_mass, tilted
 from .._references.base import moments, rounded_away
 from .._references.laws import NO_TIMES, Interval, PathLaw
 from .timeline import Timeline, is_light, readout
@@ -36,6 +42,33 @@ def log_plan(interval: Interval, log_total: Scalar) -> Float[Array, "n m"]:
 
 
 @readout
+def largest_entries(
+    interval: Interval, total: Scalar, count: int
+) -> tuple[Int[Array, "n k"], Float[Array, "n k"]]:
+    """For each row of the plan, the columns of its `count` largest entries, and those entries."""
+    kernel, (f, g, a, b) = interval.law.kernel, interval.ends
+    if isinstance(kernel, Separable):
+        kernel = Streamed.between(kernel.x, kernel.y)
+    if not isinstance(kernel, Recomputed | Sparse):
+        entries, columns = lax.top_k(plan(interval, total), count)
+        return columns, entries
+    columns, log_entries = kernel.largest_terms(g, b, count)
+    # As a share of its row, an entry is at most 1, whatever rounding has done to far padding.
+    shares = tilted(b[columns].ravel(), (log_entries + (f[:, None] + g[columns])).ravel())
+    return columns, (total * a)[:, None] * shares.reshape(columns.shape)
+
+
+@program()
+def coordinates(
+    columns: Int[Array, "n k"], entries: Float[Array, "n k"], total: Scalar, width: int
+) -> tuple[Vector, Int[Array, "_ 2"], Scalar]:
+    """`largest_entries` as a sparse matrix's values and indices, and what they leave of the `total`."""
+    rows = jnp.broadcast_to(jnp.arange(len(columns), dtype=columns.dtype)[:, None], columns.shape)
+    indices = jnp.stack([rows, jnp.where(entries > 0, columns, width)], axis=2).reshape(-1, 2)
+    return entries.ravel(), indices, jnp.maximum(total - entries.sum(), 0)
+
+
+@readout
 def push(interval: Interval, weights: Float[Array, "n k"]) -> Float[Array, "m k"]:
     return interval.ends.b[:, None] * jax.vmap(interval.plan_operator().columns, 1, 1)(weights)
 
@@ -47,7 +80,7 @@ def pull(interval: Interval, weights: Float[Array, "m k"]) -> Float[Array, "n k"
 
 def _mean_log(kernel: LogOperator, g: Vector, b: Vector, with_potential: bool) -> tuple[Vector, Vector]:
     """Each row's log sum, and the plan's mean along it of log K, or of log K + g."""
-    if isinstance(kernel, Gaussian):
+    if isinstance(kernel, Gaussian | Sparse | Evaluated):
         # The mean is a slope of the log sum, so no matrix is formed.
         def log_sums(power: Scalar) -> Vector:
             return kernel.tempered(1 / power).log_apply(power * g if with_potential else g, b)

@@ -92,14 +92,14 @@ def readout(function: Function) -> Function:
     """Compile a readout of an interval or a timeline. Its options come by keyword."""
 
     @program(is_light)
-    def compiled(source: Interval | Timeline, arguments: tuple, options: dict[str, bool]) -> Any:
+    def compiled(source: Interval | Timeline, arguments: tuple, options: dict[str, int]) -> Any:
         bound = functools.partial(function, **options)
         # A kernel that is held has no quicker form for values alone.
         held = all(stack.steady is not None for stack in _stacks(source))
         return (bound if held else values_apart(bound))(source, *arguments)
 
     @functools.wraps(function)
-    def call(source: Interval | Timeline, *arguments: Any, **options: bool) -> Any:
+    def call(source: Interval | Timeline, *arguments: Any, **options: int) -> Any:
         return compiled(source, arguments, options)
 
     return call  # pyright: ignore[reportReturnType]

@@ -126,7 +126,10 @@ class Sparse(Kernel):
         chosen = order[control.fori_loop(0, self.sizes[1].bit_length(), bisect, (first, end - 1))[0]]
         return Draw(self.columns[chosen], jnp.log(weights[chosen] / self.row_sums(weights)[rows]))
 
-    def largest_terms(self, potential: Vector, mass: Vector, count: int) -> tuple[Array, Array]:
+    def largest_terms(
+        self, potential: Vector, mass: Vector, count: int
+    ) -> tuple[Int[Array, "n k"], Float[Array, "n k"]]:
+        """As `Recomputed.largest_terms`."""
         logits = self.log_values + jnp.where(mass > 0, potential + log_mass(mass), -jnp.inf)[self.columns]
         order = jnp.lexsort((-lax.stop_gradient(logits), self.rows))
         every_row = jnp.arange(self.sizes[0] + 1, dtype=self.rows.dtype)

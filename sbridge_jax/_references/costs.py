@@ -4,6 +4,7 @@ A norm has a kink at zero, where JAX gives NaN. The mean of the slopes on its tw
 right for whatever smooth terms the cost has beside it.
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -17,49 +18,74 @@ from jaxtyping import Array, Float
 
 from .._jax import control
 from .._jax.batching import batch_max
+from .._jax.module import Module
 from .._jax.rules import differentiated_by
 from .._numerics.arrays import Flag, Scalar
 from .._numerics.tiles import map_tiles
 
-Points = Float[Array, "_ d"]
-Costs = Float[Array, "n m"]
+Points = Float[Array, "_ _"]
+Costs = Float[Array, "_ _"]
 
 _LEAST_NUDGE = 4  # roundings of a coordinate
 _NUDGE_POWER = 2 / 3  # of machine epsilon, times the points' spread: a network's features must still differ
 
 
-def pairwise_costs(cost: Callable[[Array, Array], Any], x: Points, y: Points) -> tuple[Costs, Flag]:
+@dataclasses.dataclass(frozen=True)
+class _Program:
+    """A cost's trace. Two traces of one function that read alike are equal, so that their bridges are too."""
+
+    jaxpr: Any = dataclasses.field(compare=False)
+    function: Any
+    text: str
+
+
+class TracedCost(Module):
+    """A cost, with whatever it closes over as leaves, so that derivative rules see their tangents."""
+
+    program: _Program = eqx.field(static=True)
+    parameters: list[Array]
+    spread: Scalar  # of the points
+
+    @staticmethod
+    def of(cost: Callable[[Array, Array], Any], x: Points, y: Points) -> "TracedCost":
+        def one(p: Array, q: Array) -> Scalar:
+            value = jnp.asarray(cost(p, q), p.dtype)
+            if value.size != 1:
+                raise ValueError(f"Gibbs' cost must return a scalar, but returned shape {value.shape}.")
+            return value.reshape(())
+
+        traced = jax.make_jaxpr(one)(x[0], y[0])
+        program = _Program(traced.jaxpr, jax.tree.structure(cost), str(traced.jaxpr))
+        points = lax.stop_gradient(jnp.concatenate([x, y]) if x.shape[1] == y.shape[1] else y)
+        return TracedCost(
+            program, list(map(jnp.asarray, traced.consts)), jnp.median(jnp.abs(points - points[-1:]))
+        )
+
+
+def pairwise_costs(cost: TracedCost, x: Points, y: Points) -> tuple[Costs, Flag]:
     """The matrix, and whether it is being differentiated where it has no derivative."""
-
-    def one(p: Array, q: Array) -> Scalar:
-        value = jnp.asarray(cost(p, q), p.dtype)
-        if value.size != 1:
-            raise ValueError(f"Gibbs' cost must return a scalar, but returned shape {value.shape}.")
-        return value.reshape(())
-
-    # Whatever the cost closes over becomes an argument, so that the rule sees its tangent.
-    traced = jax.make_jaxpr(one)(x[0], y[0])
+    jaxpr = cost.program.jaxpr
 
     def evaluate(parameters: list[Array], x: Points, y: Points) -> Costs:
         def pair(p: Array, q: Array) -> Scalar:
-            return jaxpr_as_fun(ClosedJaxpr(traced.jaxpr, parameters))(p, q)[0]
+            return jaxpr_as_fun(ClosedJaxpr(jaxpr, parameters))(p, q)[0]
 
         every_pair = jax.vmap(jax.vmap(pair, (None, 0)), (0, None))
         return map_tiles(lambda tile: every_pair(tile, y), x, y.size)
 
     def rule(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
-        change, undefined = _across_kinks(evaluate, primals, tangents)
-        return (evaluate(*primals), undefined.astype(x.dtype)), (change, jnp.zeros((), x.dtype))
+        change, undefined = _across_kinks(evaluate, primals[:3], tangents[:3], primals[3])
+        return (evaluate(*primals[:3]), undefined.astype(x.dtype)), (change, jnp.zeros((), x.dtype))
 
     @differentiated_by(rule)
-    def flagged(parameters: list[Array], x: Points, y: Points) -> tuple[Costs, Scalar]:
+    def flagged(parameters: list[Array], x: Points, y: Points, nudge: Points) -> tuple[Costs, Scalar]:
         return evaluate(parameters, x, y), jnp.zeros((), x.dtype)
 
-    costs, undefined = flagged(list(map(jnp.asarray, traced.consts)), x, y)
+    costs, undefined = flagged(cost.parameters, x, y, _nudge(lax.stop_gradient(y), cost.spread))
     return costs, undefined > 0
 
 
-def _across_kinks(evaluate: Callable, primals: tuple, tangents: tuple) -> tuple[Costs, Flag]:
+def _across_kinks(evaluate: Callable, primals: tuple, tangents: tuple, nudge: Points) -> tuple[Costs, Flag]:
     """The costs' tangent, and whether it is undefined. It is then zero, to spare the rest of a batch."""
     varies = jax.tree.map(lambda tangent: tangent is not None, tangents, is_leaf=lambda leaf: leaf is None)
     varied, fixed = eqx.partition(primals, varies)
@@ -76,7 +102,7 @@ def _across_kinks(evaluate: Callable, primals: tuple, tangents: tuple) -> tuple[
         slopes = jax.tree.leaves(pull_back(jnp.ones_like(costs)))
         return ~jnp.stack([jnp.isfinite(slope).all() for slope in slopes]).all()
 
-    nudge = _nudge(*lax.stop_gradient(primals[1:]))
+    nudge = lax.stop_gradient(nudge)
     sides = jnp.stack([nudge, -nudge])
     here = jnp.zeros_like(nudge)
     kinked = batch_max(is_undefined(here))
@@ -94,9 +120,8 @@ def _across_kinks(evaluate: Callable, primals: tuple, tangents: tuple) -> tuple[
     return jnp.where(undefined, 0, control.cond(kinked, mean_slope, lambda: slope(here))), undefined
 
 
-def _nudge(x: Points, y: Points) -> Points:
+def _nudge(y: Points, spread: Scalar) -> Points:
     """A short move of each y, which is along no axis or diagonal."""
     eps = float(jnp.finfo(y.dtype).eps)
-    spread = jnp.median(jnp.abs(jnp.concatenate([x, y]) - y[:1]))
     length = _LEAST_NUDGE * eps * jnp.abs(y) + eps**_NUDGE_POWER * jnp.where(spread > 0, spread, 1)
     return length * np.sqrt(np.linspace(1, 2, y.shape[1], dtype=y.dtype))[None]

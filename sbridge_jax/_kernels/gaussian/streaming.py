@@ -1,4 +1,4 @@
-"""Sweeps on a kernel that is too large to hold, in the log domain. Nothing here is differentiable."""
+"""Sweeps on a kernel that is too large to hold, in the log domain."""
 
 import abc
 import functools
@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import ClassVar
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float, Int
 
 from ..._inputs.sites import Scatter
@@ -47,8 +48,21 @@ class Recomputed(Kernel):
     def clusters(self, a: Vector, b: Vector, most: int) -> tuple[Clusters, Clusters] | None:
         """Of the rows and of the columns, if it is Gaussian."""
 
+    def largest_terms(
+        self, potential: Vector, mass: Vector, count: int
+    ) -> tuple[Int[Array, "n k"], Float[Array, "n k"]]:
+        """For each row of a `log_apply`, the columns of its largest terms, and the log entries there.
+
+        A row with fewer than `count` that matter has -inf for the rest.
+        """
+        fixed, *weights = lax.stop_gradient((self, potential, mass))
+        columns, found = fixed.summation().strips.likeliest(*weights, count)
+        return columns, jnp.where(found, self.log_entries(columns), -jnp.inf)
+
 
 class Streaming(Sweeper):
+    """Not differentiable."""
+
     kernel: Recomputed
     covers_any_range: ClassVar[bool] = True
     absorbs: ClassVar[bool] = False
