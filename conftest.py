@@ -61,18 +61,24 @@ def float64():
 
 @pytest.fixture
 def streaming(monkeypatch):
-    """A function that makes kernels of over 4,096 entries stream, in small blocks, until the test ends."""
+    """A function that makes kernels of over 4,096 entries stream, in small blocks, until the test ends.
+
+    With `lattice=True` they may also go through the lattice, which takes longer to compile.
+    """
 
     from sbridge_jax._jax import hardware
 
     # It is part of the key of every cache of traces, so programs with other sizes are kept for other tests.
     setting = contextlib.ExitStack()
 
-    def start():
-        monkeypatch.setattr(hardware, "CPU", hardware.CPU._replace(dense=2**12, height=16))
+    def start(lattice=False):
+        sizes = hardware.CPU._replace(dense=2**12, height=16, lattice=0.0 if lattice else np.inf)
+        monkeypatch.setattr(hardware, "CPU", sizes)
+        monkeypatch.setattr("sbridge_jax._kernels.gaussian.strips._LISTED", 16)
+        monkeypatch.setattr("sbridge_jax._kernels.gaussian.strips._BUCKETS", 64)
         monkeypatch.setattr("sbridge_jax._kernels.gaussian.strips.BLOCK", 16)
         monkeypatch.setattr("sbridge_jax._kernels.gaussian.strips._WIDTHS", 2)
-        setting.enter_context(STREAMING(True))
+        setting.enter_context(STREAMING("lattice" if lattice else "strips"))
 
     with setting:
         yield start

@@ -117,8 +117,8 @@ class Bridge(Result):
     ) -> tuple[Any, Scalar]:
         """The `per_row` largest entries of each row of `plan(i)`, and the mass that they leave out.
 
-        The matrix is a `jax.experimental.sparse.BCOO`, and a plan that is not held is never formed. Where a row
-        has fewer entries, the rest are stored as zeros, at a column past the last.
+        The matrix is a `jax.experimental.sparse.BCOO`, and a plan that is not held is never formed. Where a
+        row has fewer entries, the rest are stored as zeros, at a column past the last.
 
         >>> bridge = sb.solve([sb.Cloud([0.0, 1.0, 9.0]), sb.Cloud([0.1, 1.2, 9.0])], sb.Brownian(0.5))
         >>> matrix, left_out = bridge.sparse_plan(per_row=1)
@@ -133,8 +133,8 @@ class Bridge(Result):
         count = min(operator.index(per_row), columns)
         if rows * count > max_entries:
             raise ValueError(
-                f"The sparse plan would have {rows} × {count} entries, more than max_entries = {max_entries}. "
-                "Lower per_row, or raise the limit."
+                f"The sparse plan would have {rows} × {count} entries, more than max_entries = "
+                f"{max_entries}. Lower per_row, or raise the limit."
             )
         total = self._counted(np.ones((), self.cost.dtype), i)
         chosen, entries = first_rows(readouts.largest_entries(self._interval(i), total, count=count), rows)

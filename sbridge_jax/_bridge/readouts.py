@@ -10,7 +10,7 @@ from .._inputs.snapshots import Cloud, Grid, Snapshot
 from .._inputs.times import Moment, Place, locate, time_faults
 from .._jax.programs import program
 from .._kernels.base import LogOperator
-from .._kernels.dense import Dense, plan_matrix
+from .._kernels.dense import Dense, plan_matrix, raised
 from .._kernels.evaluated import Evaluated
 from .._kernels.gaussian.base import Gaussian
 from .._kernels.gaussian.separable import Separable
@@ -19,7 +19,7 @@ from .._kernels.gaussian.streaming import Recomputed
 from .._kernels.sparse import Sparse
 from .._numerics.arrays import Scalar, Vector, choose, dot
 from .._numerics.compensated import Compensated
-from .._numerics.logs import LOG_ZERO, log_mass, tilted
+from .._numerics.logs import log_mass, tilted
 from .._references.base import moments, rounded_away
 from .._references.laws import NO_TIMES, Interval, PathLaw
 from .timeline import Timeline, is_light, readout
@@ -80,18 +80,17 @@ def pull(interval: Interval, weights: Float[Array, "m k"]) -> Float[Array, "n k"
 
 def _mean_log(kernel: LogOperator, g: Vector, b: Vector, with_potential: bool) -> tuple[Vector, Vector]:
     """Each row's log sum, and the plan's mean along it of log K, or of log K + g."""
-    if isinstance(kernel, Gaussian | Sparse | Evaluated):
-        # The mean is a slope of the log sum, so no matrix is formed.
-        def log_sums(power: Scalar) -> Vector:
-            return kernel.tempered(1 / power).log_apply(power * g if with_potential else g, b)
 
-        one = jnp.ones_like(g[0])
-        return jax.jvp(log_sums, (one,), (one,))
-    log_kernel = kernel.log_matrix()
-    total = Dense(log_kernel).log_apply(g, b)
-    given_row = plan_matrix(log_kernel, -total, g, jnp.ones_like(total), b)
-    values = jnp.where(log_kernel > LOG_ZERO, log_kernel, 0) + (g[None] if with_potential else 0)
-    return total, (given_row * values).sum(axis=1)
+    # The mean is a slope of the log sum, so no matrix is formed that was not held already.
+    def log_sums(power: Scalar) -> Vector:
+        if isinstance(kernel, Gaussian | Sparse | Evaluated):
+            steeper = kernel.tempered(1 / power)
+        else:
+            steeper = Dense(raised(kernel.log_matrix(), power))
+        return steeper.log_apply(power * g if with_potential else g, b)
+
+    one = jnp.ones_like(g[0])
+    return jax.jvp(log_sums, (one,), (one,))
 
 
 @readout

@@ -52,11 +52,13 @@ class Gibbs(Markov):
 
     Args:
         cost: a matrix of shape `(n, m)`, in which `inf` or a mask forbids a move; a sparse one, of SciPy or
-            JAX, in which every pair that is not stored is forbidden, and a stored zero is free; or a function,
-            or a callable pytree such as an Equinox module, from two points of shape `(d,)` to a scalar.
+            JAX, in which every pair that is not stored is forbidden, and a stored zero is free; or a
+            function, or a callable pytree such as an Equinox module, from two points of shape `(d,)` to a
+            scalar.
         epsilon: the temperature, in units of cost.
-        max_entries, max_bytes: the most entries of a callable's matrix that a solve holds, and the most memory
-            for them. Past either it evaluates the cost again at each pass, in memory linear in the points.
+        max_entries, max_bytes: the most entries of a callable's matrix that a solve holds, and the most
+            memory for them. Past either it evaluates the cost again at each pass, in memory linear in the
+            points.
 
     >>> bridge = sb.solve([[0.3, 0.7], [0.6, 0.4]], sb.Gibbs([[0, np.inf], [1, 0]]))
     >>> np.asarray(bridge.plan()).round(3).tolist() == np.float32([[0.3, 0], [0.3, 0.4]]).tolist()

@@ -89,3 +89,29 @@ def test_memory_is_linear_also_in_a_gradient():
     points = jax.ShapeDtypeStruct((50_000, 9), jnp.float32)
     compiled = jax.jit(jax.grad(loss)).lower(points, points).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 4 * 50_000**2 / 10
+
+
+@pytest.mark.parametrize("size", [300, 333])
+def test_no_solve_ends_on_a_shortlist(streaming, size):
+    """Whether the model serves well, badly or for too few steps, `error` is that of the whole plan."""
+    streaming()
+    rng = np.random.default_rng(2)
+    x, y = rng.normal(size=(300, 12)), rng.normal(size=(size, 12))
+    a, b = rng.uniform(size=300), rng.uniform(size=size) * (np.arange(size) > 4)
+    b[-1] = 1e-20
+
+    @jax.jit
+    def solve(epsilon, max_steps):
+        return sb.solve(
+            [sb.Cloud(x, a), sb.Cloud(y, b)], sb.Brownian(epsilon), max_steps=max_steps, throw=False
+        )
+
+    for epsilon in 0.05, 0.3, 1.0, 10.0:
+        bridge = solve(epsilon, 5000)
+        assert_solves(bridge, action(x, y), a, b, epsilon)
+        np.testing.assert_allclose(np.asarray(bridge.plan())[:, -1].sum(), b[-1] / b.sum(), 1e-2)
+    for max_steps in 1, 2, 9:
+        bridge = solve(0.3, max_steps)
+        assert bridge.status == sb.Status.max_steps and bridge.steps == max_steps
+        error = np.abs(np.exp(bridge.log_plan()).sum(axis=0) - b / b.sum()).sum()
+        np.testing.assert_allclose(bridge.error, error, 1e-2)

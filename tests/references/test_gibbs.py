@@ -3,6 +3,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from scipy import sparse
 
 import sbridge_jax as sb
 from tests.oracles import A, B, X, Y, assert_solves
@@ -61,7 +62,8 @@ def test_refusals():
         (lambda: bridge.sample(jax.random.key(0), 2, [0.5]), "no times between"),
         (lambda: sb.solve([A, B], sb.Gibbs(np.full((3, 3), np.nan))), "cost holds NaN"),
         (lambda: sb.solve([A, B], sb.Gibbs(ONE_WAY)), r"cost has shape \(2, 2\)"),
-        (lambda: sb.solve([sb.Cloud(X)] * 2, sb.Gibbs(jnp.dot, max_entries=8)), "3 × 3 entries"),
+        (lambda: sb.solve([[1, 1]] * 2, sb.Gibbs(sparse.eye_array(3))), r"has shape \(3, 3\)"),
+        (lambda: sb.Gibbs(sparse.csr_array((3, 3))), "from 1 to"),
     ]:
         with pytest.raises(ValueError, match=message):
             call()

@@ -8,8 +8,14 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
+from scipy.special import logsumexp
 
 import sbridge_jax as sb
+from sbridge_jax._inputs.sites import Scatter
+from sbridge_jax._jax.hardware import replicated
+from sbridge_jax._kernels.gaussian.streamed import Streamed
+from tests.oracles import action
 
 ROOT = pathlib.Path(__file__).parents[2]
 MESHES = {
@@ -56,14 +62,30 @@ def test_a_batch_over_a_mesh_with_a_bad_member():
         assert_same(measure(mapped, split(x, mesh), split(y, mesh)), expected)
 
 
-def test_one_problem_by_rows(streaming):
-    x, y = np.float32(np.random.default_rng(1).normal(size=(2, 100, 2)))
+@pytest.mark.parametrize("dimension", [2, 5])
+def test_one_problem_by_rows(streaming, dimension):
+    x, y = np.float32(np.random.default_rng(1).normal(size=(2, 100, dimension)))
     function, mesh = jax.value_and_grad(loss, (0, 1), has_aux=True), MESHES["explicit"]()
     expected = jax.jit(function)(0.3, x, y)
     streaming()
     lowered = jax.jit(function).lower(0.3, split(x, mesh), y)
     assert "all_reduce" in lowered.as_text()
     assert_same(lowered.compile()(0.3, split(x, mesh), y), expected)
+
+
+def test_the_lattice_pass_over_a_mesh(streaming):
+    streaming(lattice=True)
+    x, y = np.float32(np.random.default_rng(2).standard_t(3, size=(2, 1200, 2)))
+
+    def total(x, y):
+        kernel = Streamed.between(*(Scatter(replicated(points)) for points in (x, y)))
+        return (kernel.log_apply(jnp.zeros(1200), jnp.ones(1200)) ** 2).sum()
+
+    expected = (logsumexp(-action(x, y), axis=1) ** 2).sum()
+    for mesh in MESHES.values():
+        lowered = jax.jit(total).lower(split(x, mesh()), y)
+        assert "all_reduce" in lowered.as_text()
+        assert_same(lowered.compile()(split(x, mesh()), y), expected)
 
 
 def test_two_processes():

@@ -22,7 +22,7 @@ from jaxtyping import Array, Float
 
 from ..._jax import control
 from ..._jax.rules import differentiated_by
-from ..._numerics.arrays import Scalar, Vector
+from ..._numerics.arrays import Vector
 from ..._numerics.logs import headroom, unit_mass
 from .entries import Points, with_columns
 from .strips import Form
@@ -40,7 +40,7 @@ class Side(NamedTuple):
     potential: Any
 
 
-def plan_product(rows: Side, columns: Side, values: Columns, power: Scalar, form: Form) -> Columns:
+def plan_product(rows: Side, columns: Side, values: Columns, power: Any, form: Form) -> Columns:
     """A[values], with its exponent multiplied by a `power` of 1: see `Frozen`.
 
     What an entry leaves out is within rounding of the sum of its row of A[|values|].

@@ -8,6 +8,7 @@ made. Elsewhere it errs only in how the unlisted mass responds, which is small a
 from typing import NamedTuple
 
 import jax.numpy as jnp
+from jaxtyping import Array, Float
 
 from ..._jax.batching import batch_max
 from ..._numerics.arrays import Flag, Vector, dot
@@ -32,7 +33,7 @@ class Shortlist(NamedTuple):
         departures = scaled_mass(rows.mass, rows.prox(log_sums).log_share)
         unit = unit_mass(b)
 
-        def by_column(entries: Vector) -> Vector:
+        def by_column(entries: Float[Array, "n k"]) -> Vector:
             return bincount(columns.ravel(), entries.ravel(), len(b))
 
         # The floors keep every row and column within reach of the others.

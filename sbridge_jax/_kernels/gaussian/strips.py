@@ -24,7 +24,7 @@ from ..._numerics.logs import LOG_ZERO, log_mass, scaled_mass, unit_mass
 from ..._numerics.reductions import sums
 from ..base import Variants
 from ..sweeper import Rows, map_sites
-from .entries import FEW_AXES, Points, by_differences, by_product, cancels, log_gaussian, widened
+from .entries import FEW_AXES, Points, by_differences, by_product, cancels, widened
 from .envelope import Envelope
 from .tree import MOST_AXES, Order, from_blocks, in_blocks
 
@@ -66,17 +66,16 @@ class _Columns(NamedTuple):
 class _Strip(NamedTuple):
     """Some rows, and the columns that matter to them."""
 
-    log_kernel: Float[Array, "rows columns"]
+    logits: Float[Array, "rows columns"]  # log K_ij b_j exp(g_j)
     rows: Any  # whatever the operation needs to know of them
-    columns: _Columns
+    values: Array  # and of the columns
 
     def terms(self) -> tuple[Float[Array, "rows columns"], Vector, Vector]:
         """Each row's weighted terms with 1 as the largest, their total, and the log of the true sum."""
-        logits = self.log_kernel + (self.columns.potential + log_mass(self.columns.mass))[None]
-        top = logits.max(axis=1)
+        top = self.logits.max(axis=1)
         # The logits of far padding are so large that two fusions may round them far apart.
-        terms = jnp.exp(jnp.minimum(logits - top[:, None], 1))
-        total = jnp.maximum(dot(terms, jnp.ones_like(self.columns.mass)), jnp.finfo(top.dtype).eps)
+        terms = jnp.exp(jnp.minimum(self.logits - top[:, None], 1))
+        total = jnp.maximum(dot(terms, jnp.ones_like(top, shape=terms.shape[1])), jnp.finfo(top.dtype).eps)
         return terms, total, top + jnp.log(total)
 
 
@@ -108,7 +107,7 @@ class LogSums(NamedTuple):
 
 def _log_sums(strip: _Strip) -> tuple[tuple[Vector, Array], None]:
     terms, total, log_sums = strip.terms()
-    return (log_sums, dot(terms, strip.columns.values) / total[:, None]), None
+    return (log_sums, dot(terms, strip.values) / total[:, None]), None
 
 
 def _sweep(strip: _Strip) -> tuple[Vector, _ColumnSums]:
@@ -123,8 +122,8 @@ def _arrivals(rows: Rows, terms: Array, total: Vector, log_sums: Vector) -> _Col
 
 def _listed_sweep(strip: _Strip) -> tuple[tuple, _ColumnSums]:
     terms, total, log_sums = strip.terms()
-    # Each column is dealt to a bucket, and its term's last bits are replaced by its turn. A plain maximum then
-    # finds each bucket's best, several times faster than a selection would.
+    # Each column is dealt to a bucket, and its term's last bits are replaced by its turn. A plain maximum
+    # then finds each bucket's best, several times faster than a selection would.
     buckets = min(_BUCKETS, terms.shape[1])
     turns = -(-terms.shape[1] // buckets)
     mask = (1 << turns.bit_length()) - 1
@@ -135,20 +134,19 @@ def _listed_sweep(strip: _Strip) -> tuple[tuple, _ColumnSums]:
     best, bucket = lax.top_k(marked.view(jnp.float32).max(axis=1), min(_LISTED, buckets))
     places = (best.view(jnp.int32) & mask) * buckets + bucket
     shares = jnp.take_along_axis(terms, places, axis=1, mode="fill", fill_value=0) / total[:, None]
-    listed = jnp.take(strip.columns.values, places, mode="clip"), shares
+    listed = jnp.take(strip.values, places, mode="clip"), shares
     return (log_sums, listed), _arrivals(strip.rows, terms, total, log_sums)
 
 
 def _likeliest(count: int, strip: _Strip) -> tuple[tuple[Array, Array], None]:
-    logits = strip.log_kernel + (strip.columns.potential + log_mass(strip.columns.mass))[None]
-    spare = (0, 0), (0, max(0, count - logits.shape[1]))
-    best, places = lax.top_k(jnp.pad(logits, spare, constant_values=LOG_ZERO), count)
-    return (jnp.take(strip.columns.values, places, mode="clip"), best > LOG_ZERO / 2), None
+    spare = (0, 0), (0, max(0, count - strip.logits.shape[1]))
+    best, places = lax.top_k(jnp.pad(strip.logits, spare, constant_values=LOG_ZERO), count)
+    return (jnp.take(strip.values, places, mode="clip"), best > LOG_ZERO / 2), None
 
 
 def _round_trip(strip: _Strip) -> tuple[None, _ColumnSums]:
     terms, total, _ = strip.terms()
-    means = dot(terms, strip.columns.values) / total
+    means = dot(terms, strip.values) / total
     return None, _ColumnSums(dot(strip.rows * means / total, terms), jnp.zeros_like(total[0]))
 
 
@@ -283,15 +281,24 @@ def _over_strips(
     def at_width(width: int, x: Points, on_rows: Any, ranking: Any, columns: _Columns) -> tuple[Any, Any]:
         whole = width == count
         near = _Columns(*(lax.collapse(part if whole else part[ranking[:width]], 0, 2) for part in columns))
+        log_weight = near.potential + log_mass(near.mass)
+
+        def as_product() -> Array:
+            # The weights join the last row of one factor, which saves a pass over the strip.
+            return by_product(x, (wide if whole else widened(near.points)).at[-1].add(log_weight))
+
+        def as_differences() -> Array:
+            return by_differences(x, near.points) + log_weight[None]
+
         if formula is not None:
-            log_kernel = jnp.maximum(formula(x, near.points), LOG_ZERO)
-        elif form.by_product is None:
-            log_kernel = log_gaussian(x, near.points, wide if whole else None)
-        elif form.by_product:
-            log_kernel = by_product(x, wide if whole else widened(near.points))
+            logits = jnp.maximum(formula(x, near.points), LOG_ZERO) + log_weight[None]
+        elif form.by_product is None and dimension > FEW_AXES:
+            logits = control.cond(
+                cancels(x, wide if whole else widened(near.points)), as_differences, as_product
+            )
         else:
-            log_kernel = by_differences(x, near.points)
-        by_row, by_column = operation(_Strip(log_kernel, on_rows, near))
+            logits = as_product() if form.by_product else as_differences()
+        by_row, by_column = operation(_Strip(logits, on_rows, near.values))
 
         def in_place(values: Vector) -> Array:
             blocks = values.reshape(width, -1)
