@@ -6,10 +6,10 @@ import runpy
 import numpy as np
 
 
-def run(name):
+def run(name, *arguments):
     return runpy.run_path(str(pathlib.Path(__file__).parents[1] / "docs" / "examples" / f"{name}.py"))[
         "main"
-    ]()
+    ](*arguments)
 
 
 def test_generator():
@@ -33,3 +33,12 @@ def test_flow_matching():
     distances = np.linalg.norm(np.asarray(run("flow_matching"))[:, None] - centres, axis=2)
     assert (distances.min(axis=1) < 1).mean() > 0.85
     np.testing.assert_allclose(np.bincount(distances.argmin(axis=1)) / 2000, 0.25, atol=0.05)
+
+
+def test_million_people(data, tmp_path):
+    rasters = data / "us_population_grid" / "conus_20km.npz"
+    bridge, halfway = run("million_people", rasters, tmp_path / "map.png", 4000)
+    counts = np.load(rasters)["pop2010"]
+    assert bridge.converged and (tmp_path / "map.png").stat().st_size > 10_000
+    by_region = [mass.reshape(5, 32, 8, 32).sum(axis=(1, 3)) for mass in (halfway, counts / counts.sum())]
+    assert np.abs(by_region[0] - by_region[1]).sum() < 0.15

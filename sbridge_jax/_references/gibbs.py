@@ -118,9 +118,8 @@ class Gibbs(Markov):
         epsilon, faults = lax.stop_gradient(self.epsilon), []
         if callable(self.cost):
             x, y = start.sites().points(), end.sites().points()
-            x, y, faults = cost_points(
-                self.cost, start, end, *pooled(masses, lax.stop_gradient((x, y))), self.epsilon
-            )
+            a, b = pooled(masses, lax.stop_gradient((x, y)))
+            x, y, faults = cost_points(self.cost, start, end, a, b, self.epsilon)
             form = held if self._holds(shape) else streamed
             reduced = form(TracedCost.of(self.cost, x, y), x, y, masses, epsilon)
         elif (given := (self._pattern or self.cost).shape) != shape:

@@ -29,10 +29,11 @@ _WIDE = 3  # nor is a cluster whose variance is more than the blurred noise's ov
 
 
 class Clusters(NamedTuple):
+    points: Points
     order: Order
     shares: Float[Array, "clusters length"]  # of each point in its cluster's mass
     offsets: Float[Array, "clusters length d"]  # from its centre
-    centres: Points
+    centres: Float[Array, "clusters d"]
     mass: Vector
 
     @staticmethod
@@ -43,7 +44,7 @@ class Clusters(NamedTuple):
         total = masses.sum(axis=1, keepdims=True)
         shares = jnp.where(total > 0, masses / unit_mass(total), 1 / length)
         centres = (shares[..., None] * members).sum(axis=1)
-        return Clusters(order, shares, members - centres[:, None], centres, total[:, 0])
+        return Clusters(points, order, shares, members - centres[:, None], centres, total[:, 0])
 
     @property
     def variances(self) -> Vector:

@@ -157,7 +157,7 @@ batching.primitive_batchers[_product] = _batch
 def log_apply(x: Points, order: Order, columns: Side, mass: Vector, form: Form) -> Vector:
     """`LogOperator.log_apply`."""
 
-    def found(x: Points, order: Order, columns: Side, mass: Vector, values: Any) -> Any:
+    def found(values: Any, x: Points, order: Order, columns: Side, mass: Vector) -> Any:
         summation = Summation.of(x, columns.points, (order, columns.order), form)
         return summation.under(columns.potential, mass).log_sums(values)
 
@@ -193,11 +193,11 @@ def log_apply(x: Points, order: Order, columns: Side, mass: Vector, form: Form) 
 
     @differentiated_by(differentiate_logs)
     def log_sums(*arguments: Any) -> Vector:
-        return found(*arguments, None).logs
+        return found(None, *arguments).logs
 
     # Each row's mean arrival is taken apart from A, whose rounding of a huge log sum would show in a drift.
     @differentiated_by(differentiate_both)
     def with_means(x: Points, order: Order, columns: Side, mass: Vector) -> tuple[Vector, Points]:
-        return found(x, order, columns, mass, columns.points)[:2]
+        return found(columns.points, x, order, columns, mass)[:2]
 
     return log_sums(x, order, columns, mass)

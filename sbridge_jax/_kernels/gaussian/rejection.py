@@ -8,12 +8,11 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.nn import logsumexp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from ..._jax import control
 from ..._jax.batching import batch_max
-from ..._numerics.arrays import Count, Vector
+from ..._numerics.arrays import Count, Vector, dot
 from ..._numerics.logs import LOG_ZERO, log_mass
 from ..._numerics.sampling import inverse_cdf
 from ..._numerics.tiles import map_tiles
@@ -21,7 +20,7 @@ from .entries import Points
 from .envelope import Envelope
 from .tree import GROUP, Blocks
 
-_TABLES = 8  # of bounds, that a draw is counted as holding. Fewer draws at once wait less for the slowest
+_TABLES = 2  # of bounds, that a draw is counted as holding. Fewer draws at once wait less for the slowest
 
 
 class _Search(NamedTuple):
@@ -30,6 +29,13 @@ class _Search(NamedTuple):
     totals: Float[Array, "draws groups"]
     block: Int[Array, " draws"]
     accepted: Bool[Array, " draws"]
+
+
+def _log_totals(logs: Array) -> Array:
+    """`logsumexp` along the last axis, for finite logs. JAX's took nearly half of the time of a draw."""
+    top = logs.max(axis=-1, keepdims=True)
+    terms = jnp.exp(jnp.minimum(logs - top, 1))
+    return top[..., 0] + jnp.log(dot(terms, jnp.ones_like(logs, shape=logs.shape[-1])))
 
 
 def draw_columns(
@@ -56,21 +62,22 @@ def draw_columns(
         def propose(search: _Search) -> _Search:
             first, second, third = uniforms(search.turn)
             group = inverse_cdf(search.totals, first).chosen
-            within = inverse_cdf(search.bounds[every, group], second).chosen
+            in_group = search.bounds[every, group]
+            within = inverse_cdf(in_group, second).chosen
             block = group * GROUP + within
-            exact = logsumexp(log_terms(block), axis=1)
-            refused = jnp.log(third) > exact - search.bounds[every, group, within]
-            bounds = search.bounds.at[every, group, within].set(exact)
+            exact = _log_totals(log_terms(block))
+            refused = jnp.log(third) > exact - in_group[every, within]
+            in_group = jnp.where(jnp.arange(GROUP)[None] == within[:, None], exact[:, None], in_group)
             return _Search(
                 turn=search.turn + 1,
-                bounds=bounds,
-                totals=search.totals.at[every, group].set(logsumexp(bounds[every, group], axis=1)),
+                bounds=search.bounds.at[every, group].set(in_group),
+                totals=search.totals.at[every, group].set(_log_totals(in_group)),
                 block=jnp.where(search.accepted, search.block, block),
                 accepted=search.accepted | ~refused,
             )
 
         bounds = jnp.maximum(envelope.ceilings(x) + log_shares[None], LOG_ZERO).reshape(len(x), -1, GROUP)
-        start = _Search(jnp.int32(1), bounds, logsumexp(bounds, axis=2), 0 * numbers, numbers < 0)
+        start = _Search(jnp.int32(1), bounds, _log_totals(bounds), 0 * numbers, numbers < 0)
         block = control.while_loop(lambda search: batch_max(~search.accepted.all()), propose, start).block
         return columns.sites[block, inverse_cdf(log_terms(block), uniforms(jnp.int32(0))[0]).chosen]
 

@@ -4,7 +4,7 @@ import abc
 import functools
 import math
 from collections.abc import Callable
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import jax.numpy as jnp
 from jax import lax
@@ -35,7 +35,7 @@ class Recomputed(Kernel):
     """A kernel whose entries are computed again at each use."""
 
     @abc.abstractmethod
-    def tempered(self, scale: Scalar) -> "Recomputed": ...
+    def tempered(self, scale: Scalar) -> Self: ...
 
     @abc.abstractmethod
     def summation(self) -> Summation: ...
@@ -83,7 +83,7 @@ class Streaming(Sweeper):
             return _listed(Shortlist.of(summation.strips, g, rows, b), sweeps, b)
         return Absorbed.nothing(rows.mass, b, sweeps, squares)._replace(
             first_form=int(summation.blocks is not None),  # only two passes can tell whether the lattice pays
-            smooth_step=functools.partial(smooth_step, *clusters, g),
+            smooth_step=functools.partial(smooth_step, clusters[0], clusters[1], g),
         )
 
     def plan_operator(self, f: Vector, g: Vector, a: Vector, b: Vector) -> PlanOperator:
@@ -115,7 +115,7 @@ class Streaming(Sweeper):
         rows, columns = clusters
         return CoarseProblem(
             sweeper=Absorbing(Pointwise(Scatter(rows.centres), Scatter(columns.centres)), None),
-            prolongation=Pointwise(Scatter(self.kernel.summation().strips.y), Scatter(rows.centres)),
+            prolongation=Pointwise(Scatter(columns.points), Scatter(rows.centres)),
             merge_rows=rows.sums,
             merge_columns=columns.sums,
             cluster_variance=dot(rows.mass, rows.variances) + dot(columns.mass, columns.variances),

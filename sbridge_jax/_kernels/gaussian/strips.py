@@ -184,7 +184,8 @@ class Strips(NamedTuple):
 
     def log_sums(self, g: Vector, b: Vector, values: Float[Array, "m k"]) -> LogSums:
         found = self._visit(_log_sums, None, g, b, values)
-        return LogSums(*found.by_row, (found.needed / -(-len(b) // BLOCK)).astype(b.dtype))
+        logs, means = found.by_row
+        return LogSums(logs, means, (found.needed / -(-len(b) // BLOCK)).astype(b.dtype))
 
     def sweep(self, g: Vector, b: Vector, rows: Rows) -> tuple[Vector, Vector]:
         """The log sums, and the columns' marginal once the rows have answered them."""

@@ -109,7 +109,7 @@ def _in_channels(arguments: tuple, values: Float[Array, "m k"]) -> tuple[Vector,
 
 def _on_devices(arguments: tuple, values: Float[Array, "m k"]) -> tuple[Vector, Float[Array, "n k"]]:
     def run(devices: tuple[str, ...], arguments: tuple, values: Array) -> Any:
-        blocks, way, potential, mass = arguments
-        return Halfway(*blocks, way, devices).log_sums(potential, mass, values)
+        (rows, columns), way, potential, mass = arguments
+        return Halfway(rows, columns, way, devices).log_sums(potential, mass, values)
 
     return hardware.on_each_device(run, arguments, values)

@@ -22,6 +22,7 @@ _SWEEP_ROUNDING = 8
 _KERNEL_ROUNDING = 1 / 8
 _REST_ROUNDING = 4  # the rest of an entry of `Entries` is rounded like this many roots of the whole
 _STEP_ROUNDING = 2  # of a share near 1
+_LINEAR_ERROR = 0.01  # at which half of a smooth step is taken
 _CEILING_MARGIN = 1.01  # for the rounding of a dual value
 
 
@@ -88,7 +89,9 @@ class PairIteration(Iteration):
             step = jnp.where(b > 0, residual.step, 0)
             extra = lengthening(step)
             if smooth_step:
-                extra += jnp.where(b > 0, smooth_step(step), 0)
+                # Far from the solution, as throughout annealing, it would overshoot.
+                trust = (scale <= 1) * _LINEAR_ERROR / (_LINEAR_ERROR + jnp.abs(gradient).sum())
+                extra += jnp.where(b > 0, trust * smooth_step(step), 0)
 
             potentials = f, g
             sizes = f * stiffness(rows), g
