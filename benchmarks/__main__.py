@@ -31,7 +31,9 @@ def main():
     if not options.rows and not options.solvers:
         publish("speed", headline)
         publish("solvers", details(races))
-        solves = {name: (row, races[name][OURS]) for name, row in rows.items() if name != "training"}
+        # A sweep of the large rows goes through a lattice or a shortlist, and has no fixed work.
+        swept = [name for name in rows if name not in ("training", "large3", "large64")]
+        solves = {name: (rows[name], races[name][OURS]) for name in swept}
         publish("ceilings", shares(solves, side=2000))
 
 

@@ -14,13 +14,11 @@ from .workloads import image
 # For each row, what grows, by how much, and the arguments that make it so.
 TENFOLD = {
     "cloud": ("points", 10, {"size": 20_000}),
-    "features": ("points", 10, {"size": 20_000}),
     "image128": ("cells", (405 / 128) ** 2, {"size": 405}),
     "image256": ("cells", (810 / 256) ** 2, {"size": 810}),
     "batch": ("members", 10, {"size": 5120}),
     "batch-cold": ("members", 10, {"size": 5120}),
     "minibatch": ("points", 10, {"size": 2560}),
-    "large3": ("points", 3, {"size": 150_000}),
     "small": ("cells", 10, {"size": 1500}),
 }
 LARGEST = {

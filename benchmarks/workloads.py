@@ -16,7 +16,7 @@ class Workload:
     y: np.ndarray | None = None
     axes: tuple = ()
     batched: bool = False
-    tol: float = 1e-3
+    tol: float | None = 1e-3
 
     def __post_init__(self):
         within = tuple(range(self.batched, self.a.ndim))
@@ -30,6 +30,17 @@ class Workload:
 def cloud(rng, size=2000, dimension=2):
     x, y = rng.uniform(size=(size, dimension)), rng.uniform(size=(size, dimension)) + 0.5
     return Workload(1e-3, np.ones(size), np.ones(size), x, y)
+
+
+def clusters(rng, size, count=12):
+    """Two unrelated mixtures of round Gaussians in a unit square."""
+
+    def mixture():
+        centres, deviations = rng.uniform(size=(count, 2)), rng.uniform(0.02, 0.08, (count, 1))
+        chosen = rng.choice(count, size, p=rng.dirichlet(np.full(count, 3.0)))
+        return centres[chosen] + deviations[chosen] * rng.normal(size=(size, 2))
+
+    return Workload(1e-3, np.ones(size), np.ones(size), mixture(), mixture())
 
 
 def features(rng, size=2000, dimension=32, epsilon=0.25):

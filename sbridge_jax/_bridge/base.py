@@ -117,8 +117,9 @@ class Bridge(Result):
     ) -> tuple[Any, Scalar]:
         """The `per_row` largest entries of each row of `plan(i)`, and the mass that they leave out.
 
-        The matrix is a `jax.experimental.sparse.BCOO`, and a plan that is not held is never formed. Where a
-        row has fewer entries, the rest are stored as zeros, at a column past the last.
+        The matrix is a `jax.experimental.sparse.BCOO`. Where a row has fewer entries, the rest are stored as
+        zeros, at a column past the last. The whole plan is formed only if its kernel is held, or under a
+        potential, walls or inertia.
 
         >>> bridge = sb.solve([sb.Cloud([0.0, 1.0, 9.0]), sb.Cloud([0.1, 1.2, 9.0])], sb.Brownian(0.5))
         >>> matrix, left_out = bridge.sparse_plan(per_row=1)
@@ -137,7 +138,9 @@ class Bridge(Result):
                 f"{max_entries}. Lower per_row, or raise the limit."
             )
         total = self._counted(np.ones((), self.cost.dtype), i)
-        chosen, entries = first_rows(readouts.largest_entries(self._interval(i), total, count=count), rows)
+        chosen, entries = first_rows(
+            readouts.largest_entries(self._interval(i), total, count=count, max_entries=max_entries), rows
+        )
         entries, indices, left_out = readouts.coordinates(chosen, entries, total, columns)
         return BCOO((entries, indices), shape=(rows, columns), unique_indices=True), left_out
 

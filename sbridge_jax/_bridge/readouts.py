@@ -6,6 +6,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from .._inputs.failures import Fault, Status, Verdict
+from .._inputs.limits import TooLarge
 from .._inputs.snapshots import Cloud, Grid, Snapshot
 from .._inputs.times import Moment, Place, locate, time_faults
 from .._jax.programs import program
@@ -43,13 +44,17 @@ def log_plan(interval: Interval, log_total: Scalar) -> Float[Array, "n m"]:
 
 @readout
 def largest_entries(
-    interval: Interval, total: Scalar, count: int
+    interval: Interval, total: Scalar, count: int, max_entries: int
 ) -> tuple[Int[Array, "n k"], Float[Array, "n k"]]:
     """For each row of the plan, the columns of its `count` largest entries, and those entries."""
     kernel, (f, g, a, b) = interval.law.kernel, interval.ends
     if isinstance(kernel, Separable):
         kernel = Streamed.between(kernel.x, kernel.y)
     if not isinstance(kernel, Recomputed | Sparse):
+        if len(a) * len(b) > max_entries:
+            raise TooLarge(
+                f"Under this reference the whole plan is needed, and it is past max_entries = {max_entries}."
+            )
         entries, columns = lax.top_k(plan(interval, total), count)
         return columns, entries
     columns, log_entries = kernel.largest_terms(g, b, count)

@@ -1,7 +1,7 @@
 """What every form of the kernel exp(-|x - y|²/2) shares."""
 
 import abc
-from typing import Self
+from typing import TypeVar
 
 import equinox as eqx
 import jax
@@ -19,6 +19,8 @@ from ..._numerics.tiles import map_tiles
 from ..base import Kernel, Summary
 from ..exact import Entries
 from .entries import FEW_AXES, Points, entries, log_gaussian
+
+Same = TypeVar("Same", bound=Kernel)
 
 
 class Gaussian(Kernel):
@@ -40,7 +42,7 @@ class Gaussian(Kernel):
     def entries(self) -> Entries:
         return entries(self.x.points(), self.y.points())
 
-    def tempered(self, scale: Scalar) -> Self:
+    def tempered(self: Same, scale: Scalar) -> Same:
         def shrunk(sites: Sites) -> Sites:
             return sites.map(lambda coordinates: coordinates / jnp.sqrt(scale))
 

@@ -4,7 +4,7 @@ import abc
 import functools
 import math
 from collections.abc import Callable
-from typing import ClassVar, Self
+from typing import ClassVar
 
 import jax.numpy as jnp
 from jax import lax
@@ -21,6 +21,7 @@ from ..._numerics.reductions import any_of
 from ..base import Kernel, capped_ratio
 from ..dense import Absorbing
 from ..sweeper import Absorbed, CoarseProblem, PlanOperator, Rows, Sums, Sweeper
+from .base import Same
 from .clusters import MOST_SMOOTHED, Clusters, smooth_step
 from .pointwise import Pointwise
 from .shortlist import Shortlist
@@ -35,7 +36,7 @@ class Recomputed(Kernel):
     """A kernel whose entries are computed again at each use."""
 
     @abc.abstractmethod
-    def tempered(self, scale: Scalar) -> Self: ...
+    def tempered(self: Same, scale: Scalar) -> Same: ...
 
     @abc.abstractmethod
     def summation(self) -> Summation: ...
@@ -55,8 +56,8 @@ class Recomputed(Kernel):
 
         A row with fewer than `count` that matter has -inf for the rest.
         """
-        fixed, *weights = lax.stop_gradient((self, potential, mass))
-        columns, found = fixed.summation().strips.likeliest(*weights, count)
+        fixed, potential, mass = lax.stop_gradient((self, potential, mass))
+        columns, found = fixed.summation().strips.likeliest(potential, mass, count)
         return columns, jnp.where(found, self.log_entries(columns), -jnp.inf)
 
 
