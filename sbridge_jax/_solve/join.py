@@ -3,6 +3,7 @@
 import operator
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
@@ -48,7 +49,8 @@ def _solve_traced(
 ) -> tuple[Bridge, Verdict]:
     if not problem.is_light:
         # XLA would work out whatever depends only on constants as it compiles, and far more slowly.
-        problem = problem._replace(snapshots=lax.optimization_barrier(problem.snapshots))
+        # One barrier over all the leaves would give each a tangent, if any had one.
+        problem = problem._replace(snapshots=jax.tree.map(lax.optimization_barrier, problem.snapshots))
     problem, faults = problem.with_checked_parameters()
     invalid = Verdict.of(faults + option_faults(settings))
     grouping = Grouping.of(problem)

@@ -84,9 +84,9 @@ def test_a_batch_and_an_open_population_stream(streaming):
 def test_memory_is_linear_also_in_a_gradient():
     def loss(x, y):
         bridge = sb.solve([sb.Cloud(x), sb.Cloud(y)], sb.Brownian(0.1), throw=False)
-        return bridge.cost + (bridge.pull(y[:, 0]) ** 2).sum() + bridge.drift(0.5, x).sum()
+        return bridge.cost + (bridge.pull(y) ** 2).sum() + bridge.drift(0.5, x).sum()
 
-    points = jax.ShapeDtypeStruct((50_000, 9), jnp.float32)
+    points = jax.ShapeDtypeStruct((50_000, 64), jnp.float32)
     compiled = jax.jit(jax.grad(loss)).lower(points, points).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 4 * 50_000**2 / 10
 

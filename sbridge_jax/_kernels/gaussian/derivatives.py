@@ -6,6 +6,7 @@ with the sides exchanged. Along a tangent the exponent changes by
     (df_i - x_i·dx_i) + (dg_j - y_j·dy_j) + dx_i·y_j + x_i·dy_j,
 
 in which each term is a function of i times one of j. So its derivative is again A, on more columns of v.
+There are d + 1 times as many, and so this suits only a few dimensions.
 """
 
 import functools
@@ -146,7 +147,7 @@ def _batch(operands: Any, axes: Any, *, form: Form) -> tuple[Array, int]:
 
 
 _product = Primitive("plan_product")
-_product.def_impl(jax.jit(_product.bind, static_argnames="form"))
+_product.def_impl(jax.jit(_evaluate, static_argnames="form"))
 _product.def_abstract_eval(lambda x, *rest, form: rest[-1].update(shape=(x.shape[0], rest[-1].shape[1])))
 mlir.register_lowering(_product, mlir.lower_fun(_evaluate, multiple_results=False))
 ad.primitive_jvps[_product] = _differentiate

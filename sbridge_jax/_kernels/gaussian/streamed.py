@@ -19,7 +19,7 @@ from ..._jax.module import replaced
 from ..._numerics.arrays import Scalar, Vector
 from ..._numerics.logs import LOG_ZERO
 from ..._numerics.sampling import Draw
-from ..base import Variants
+from ..base import Variants, plan_by_log_apply
 from ..dense import Scaling
 from ..sweeper import PlanOperator, Sweeper
 from .base import Gaussian
@@ -29,7 +29,7 @@ from .rejection import draw_columns
 from .streaming import Recomputed, Streaming
 from .strips import Form
 from .summation import Summation
-from .tree import Order, tree_order
+from .tree import MOST_AXES, Order, tree_order
 
 _MOST_SHARED = 2**28  # entries of a kernel that a batch holds in common
 
@@ -51,6 +51,11 @@ class Streamed(Gaussian, Recomputed):
         orders = _reordered(self.orders[0], rows), _reordered(self.orders[1], columns)
         return replaced(self, x=self.x.resized(rows), y=self.y.resized(columns), orders=orders)
 
+    @property
+    def few_axes(self) -> bool:
+        """Whether blocks can be skipped, and derivatives are therefore those of `derivatives.py`."""
+        return self.x.points().shape[1] <= MOST_AXES
+
     def summation(self) -> Summation:
         return Summation.of(self.x.points(), self.y.points(), self.orders, self.form)
 
@@ -66,10 +71,14 @@ class Streamed(Gaussian, Recomputed):
         return Streamed(self.y, self.x, (self.orders[1], self.orders[0]), self.form)
 
     def log_apply(self, potential: Float[Array, " m"], mass: Float[Array, " m"]) -> Float[Array, " n"]:
+        if not self.few_axes:
+            return self.summation().strips.log_apply(potential, mass)
         columns = Side(self.y.points(), self.orders[1], potential)
         return log_apply(self.x.points(), self.orders[0], columns, mass, self.form)
 
     def plan_operator(self, f: Vector, g: Vector, a: Vector, b: Vector) -> PlanOperator:
+        if not self.few_axes:
+            return plan_by_log_apply(self, f, g, a, b)
         return self.raised_plan(jnp.ones_like(f[0]), f, g, a, b)
 
     def raised_plan(self, power: Scalar, f: Vector, g: Vector, a: Vector, b: Vector) -> PlanOperator:

@@ -1,7 +1,7 @@
 """The named operations on a kernel that is recomputed in strips of rows.
 
 Under a Gaussian, a strip leaves out the blocks of columns whose terms add up to less than one rounding
-error of any row's sum. On a mesh, the devices take the strips in turn. Nothing here is differentiable.
+error of any row's sum. On a mesh, the devices take the strips in turn. Only `log_apply` is differentiable.
 """
 
 import abc
@@ -23,8 +23,9 @@ from ..._numerics.arrays import Count, Scalar, Vector, dot
 from ..._numerics.logs import LOG_ZERO, log_mass, scaled_mass, unit_mass
 from ..._numerics.reductions import sums
 from ..base import Variants
+from ..dense import Dense
 from ..sweeper import Rows, map_sites
-from .entries import FEW_AXES, Points, by_differences, by_product, cancels, widened
+from .entries import FEW_AXES, Points, by_differences, by_product, cancels, log_gaussian, widened
 from .envelope import Envelope
 from .tree import MOST_AXES, Order, from_blocks, in_blocks
 
@@ -182,6 +183,10 @@ class Strips(NamedTuple):
             cancels(self.x, widened(self.y)).astype(jnp.int32), (Form(1.0, by_product=True), by_differences)
         )
 
+    def log_apply(self, g: Vector, b: Vector) -> Vector:
+        """`LogOperator.log_apply` of a Gaussian, with no block left out."""
+        return self._in_order(functools.partial(_whole_strips, self.form), None, g, b, b, unit=1).by_row
+
     def log_sums(self, g: Vector, b: Vector, values: Float[Array, "m k"]) -> LogSums:
         found = self._visit(_log_sums, None, g, b, values)
         logs, means = found.by_row
@@ -219,6 +224,15 @@ class Strips(NamedTuple):
         b: Vector,
         values: Array | None = None,
     ) -> _Found:
+        # Padding the terms to whole turns of the buckets instead would take as long as computing them.
+        unit = max(_BUCKETS // BLOCK, 1) if operation is _listed_sweep and len(b) > _BUCKETS else 1
+        run = functools.partial(_over_strips, operation, self.form, self.can_skip)
+        return self._in_order(run, on_rows, g, b, b if values is None else values, unit)
+
+    def _in_order(
+        self, run: Callable, on_rows: Any, g: Vector, b: Vector, values: Array, unit: int
+    ) -> _Found:
+        """`run` on the strips, and on a multiple of `unit` blocks."""
         row_order, column_order = self.orders
         devices = hardware.device_count(self.x, self.y, g, b, on_rows, values)
         sizes = hardware.sizes()
@@ -232,16 +246,13 @@ class Strips(NamedTuple):
             return in_blocks(leaf, row_order, height, count, "constant")
 
         rows = in_blocks(self.x, row_order, height, count), jax.tree.map(in_strips, on_rows)
-        # Padding the terms to whole turns of the buckets instead would take as long as computing them.
-        unit = max(_BUCKETS // BLOCK, 1) if operation is _listed_sweep and len(b) > _BUCKETS else 1
         blocks = unit * -(-len(b) // (unit * BLOCK))
         columns = _Columns(
             points=in_blocks(self.y, column_order, BLOCK, blocks),
             potential=in_blocks(g, column_order, BLOCK, blocks),
             mass=in_blocks(b, column_order, BLOCK, blocks, "constant"),
-            values=in_blocks(b if values is None else values, column_order, BLOCK, blocks),
+            values=in_blocks(values, column_order, BLOCK, blocks),
         )
-        run = functools.partial(_over_strips, operation, self.form, self.can_skip)
         by_row, by_column, needed = hardware.on_each_device(
             functools.partial(_over_devices, run), self.formula, rows, columns
         )
@@ -268,6 +279,22 @@ def _widths(count: int, share: float | None) -> list[int]:
     # About two for each factor of e, so that a strip wastes a third of its work at most.
     steps = min(_WIDTHS, 1 + math.ceil(2 * math.log(count / _FEWEST_BLOCKS)))
     return sorted({int(width) for width in np.geomspace(_FEWEST_BLOCKS, count, steps).round()})
+
+
+def _whole_strips(form: Form, formula: None, rows: tuple, columns: _Columns) -> _Found:
+    y, potential, mass, _ = (lax.collapse(part, 0, 2) for part in columns)
+    wide = lax.stop_gradient(widened(y))
+
+    # Without the checkpoint a derivative would keep every strip.
+    @jax.checkpoint
+    def one_strip(_: None, x: Points) -> tuple[None, Vector]:
+        if form.by_product is None:
+            log_kernel = log_gaussian(x, y, wide)
+        else:
+            log_kernel = by_product(x, widened(y)) if form.by_product else by_differences(x, y)
+        return None, Dense(log_kernel).log_apply(potential, mass)
+
+    return _Found(control.scan(one_strip, None, rows[0])[1], None, jnp.int32(len(columns.mass)))
 
 
 def _over_strips(
