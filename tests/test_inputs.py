@@ -97,13 +97,18 @@ def test_a_masked_entry_has_no_mass():
     [
         (sb.ThreePoint(0.1), (100_000, 2)),
         (sb.Inertial(0.1, resolution=(400, 4)), (2_000_000, 1)),
-        (sb.Gibbs(half_square), (23_000, 2)),
     ],
 )
 def test_memory_counts_as_well_as_work(reference, shape):
     points = jax.ShapeDtypeStruct(shape, np.float32)
     with pytest.raises(ValueError, match="GB of memory"):
         jax.eval_shape(lambda x: joined(reference, x, x), points)
+
+
+def test_a_callable_cost_past_the_memory_limit_streams():
+    points = jax.ShapeDtypeStruct((23_000, 2), np.float32)
+    slope = jax.grad(lambda x: joined(sb.Gibbs(half_square), x, x).cost)
+    assert jax.jit(slope).lower(points).compile().memory_analysis().temp_size_in_bytes < 23_000**2
 
 
 def test_the_memory_of_a_walk_and_of_a_readout():

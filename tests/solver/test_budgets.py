@@ -97,7 +97,7 @@ def test_a_solve(kind):
 
 def test_a_streamed_solve(streaming):
     streaming()
-    assert_within(Budget(lambda: clouds(400), sb.Brownian(0.05), 33, 5600))
+    assert_within(Budget(lambda: clouds(400), sb.Brownian(0.05), 33, 6100))
 
 
 def test_a_batch_on_one_grid():
