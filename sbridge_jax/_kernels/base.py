@@ -102,12 +102,19 @@ def power_of(temperature: Scalar) -> Scalar:
     return lax.stop_gradient(temperature) / temperature
 
 
-def plan_by_log_apply(kernel: LogOperator, f: Vector, g: Vector, a: Vector, b: Vector) -> PlanOperator:
-    """`LogOperator.plan_operator`, from the derivative of a log sum, which is a conditional mean."""
+def plan_by_log_apply(
+    kernel: LogOperator, f: Vector, g: Vector, a: Vector, b: Vector, in_mass: bool = False
+) -> PlanOperator:
+    """`LogOperator.plan_operator`, from the derivative of a log sum, which is a conditional mean.
+
+    Where tiles of the matrix multiply the mass, a derivative `in_mass` makes many means one matrix product.
+    """
 
     def one_way(kernel: LogOperator, f: Vector, g: Vector, a: Vector, b: Vector) -> tuple[Callable, Vector]:
         def mean(weights: Vector) -> Vector:
             # Not `linearize`, which would strip the kernel's checkpoints from any further derivative.
+            if in_mass:
+                return jax.jvp(lambda mass: kernel.log_apply(g, mass), (b,), (b * weights,))[1]
             return jax.jvp(lambda potential: kernel.log_apply(potential, b), (g,), (weights,))[1]
 
         ratio = capped_ratio(f + kernel.log_apply(g, b), a)

@@ -55,7 +55,7 @@ class Evaluated(Recomputed):
         return replaced(self, formula=self.formula.times(1 / scale))
 
     def plan_operator(self, f: Vector, g: Vector, a: Vector, b: Vector) -> PlanOperator:
-        return plan_by_log_apply(self, f, g, a, b)
+        return plan_by_log_apply(self, f, g, a, b, in_mass=True)
 
     def summary(self, a: Float[Array, " n"], b: Float[Array, " m"]) -> Summary:
         def along(mass: Vector, tile: Dense) -> tuple[Vector, Vector, Vector, Array]:

@@ -46,7 +46,7 @@ def test_streamed_is_dense_in_values_and_gradients(streaming, dimension, dtype):
 
     def loss(x, b, epsilon):
         bridge = sb.solve([sb.Cloud(x, a), sb.Cloud(y, b)], sb.Brownian(epsilon))
-        on_the_plan = (bridge.pull(np.sin(y[:, 0])) ** 2).sum() if dimension == 2 else 0
+        on_the_plan = (bridge.pull(np.sin(y[:, 0])) ** 2).sum()
         return bridge.cost / 100 + 300 * on_the_plan, bridge
 
     def measure():

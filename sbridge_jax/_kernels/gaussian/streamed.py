@@ -78,7 +78,7 @@ class Streamed(Gaussian, Recomputed):
 
     def plan_operator(self, f: Vector, g: Vector, a: Vector, b: Vector) -> PlanOperator:
         if not self.few_axes:
-            return plan_by_log_apply(self, f, g, a, b)
+            return plan_by_log_apply(self, f, g, a, b, in_mass=True)
         return self.raised_plan(jnp.ones_like(f[0]), f, g, a, b)
 
     def raised_plan(self, power: Scalar, f: Vector, g: Vector, a: Vector, b: Vector) -> PlanOperator:
