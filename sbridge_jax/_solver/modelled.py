@@ -8,12 +8,14 @@ import jax.numpy as jnp
 
 from .._inputs.failures import Status
 from .._numerics.arrays import Count, Flag, choose
+from .methods import Symmetric
 from .stopping import ABSORB, LOWER_SCALE, SWEEP, UNRESOLVED, Judgement, Progress, Settings
 from .systems.base import Sweep
 
 _FIDELITY = 1e-3  # of the error where a model was made. It is not right to less than this
 _MARGIN = 4  # a model is solved so far within the tolerance, that its check is within it too
 _PATIENCE = 16  # sweeps without progress, on the way there
+_RESOLVING_PATIENCE = 64  # and past it: a model cannot resolve moves that are rarer than its floors
 _LEAST_GAIN = 0.7  # models are given up once a check keeps more than this of the last one's error
 
 
@@ -50,11 +52,14 @@ def on_model(
     well_within = (sweep.error <= tol / _MARGIN) | (after.stalled > _PATIENCE)
     finished = jnp.where(after.status == Status.converged, well_within, ended)
     finished |= last_stage & (error > tol) & (sweep.error <= _FIDELITY * before.error)
+    finished |= (error <= tol) & (after.stalled > _RESOLVING_PATIENCE)
     finished |= after.steps + 1 >= settings.max_steps
     status = jnp.where(after.status == LOWER_SCALE, LOWER_SCALE, jnp.where(finished, ABSORB, SWEEP))
     status = jnp.where(out_of_steps, Status.max_steps, status)
     provisional = after._replace(status=status, error=before.error)
 
     progress = choose(opening, afresh, choose(modelled, provisional, after))
-    leaves = opening & (before.stage_steps > 0) & (error > _LEAST_GAIN * before.error)
+    stuck = (before.stage_steps > 0) & (error > _LEAST_GAIN * before.error)
+    # The model of a symmetric kernel is not symmetric, and so has no solution with f = g.
+    leaves = opening & (stuck | isinstance(settings.method, Symmetric))
     return Judgement(progress, counts, jnp.where(modelled, opening, keep), within), leaves

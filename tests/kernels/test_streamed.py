@@ -115,3 +115,25 @@ def test_no_solve_ends_on_a_shortlist(streaming, size):
         assert bridge.status == sb.Status.max_steps and bridge.steps == max_steps
         error = np.abs(np.exp(bridge.log_plan()).sum(axis=0) - b / b.sum()).sum()
         np.testing.assert_allclose(bridge.error, error, 1e-2)
+
+
+def test_a_divergence_on_shortlists(streaming):
+    x, y = np.random.default_rng(2).normal(size=(2, 300, 10))
+
+    def divergences():
+        divergence = jax.jit(
+            lambda epsilon: sb.divergence(sb.Cloud(x), sb.Cloud(y + 0.3), sb.Brownian(epsilon))
+        )
+        return [divergence(epsilon) for epsilon in (0.05, 0.5, 0.7, 1.0, 3.0)]
+
+    expected = divergences()
+    streaming()
+    np.testing.assert_allclose(divergences(), expected, 1e-4)
+
+
+def test_a_shortlist_gives_way_where_nearly_everyone_stays(streaming):
+    streaming()
+    rng = np.random.default_rng(2)
+    x = rng.normal(size=(300, 10))
+    bridge = jax.jit(sb.solve)([sb.Cloud(x), sb.Cloud(x, rng.uniform(1, 1.01, 300))], sb.Brownian(0.1))
+    assert bridge.converged and bridge.steps < 2000

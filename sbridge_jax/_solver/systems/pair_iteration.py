@@ -135,7 +135,7 @@ class PairIteration(Iteration):
                 weight=target + jnp.maximum(gradient, 0),
                 error=error,
                 noise=noise + least_noise,
-                step_noise=eps * (_STEP_ROUNDING + _log_rounding(self.sweeper, small_g, b)),
+                step_noise=eps * (_STEP_ROUNDING + _log_rounding(self.sweeper, g, b)),
                 errors=lambda: jnp.stack([row_error(), error]),
                 settled=unsettled == 0,
                 in_range=in_range,
