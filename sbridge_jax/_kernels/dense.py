@@ -13,8 +13,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from .._jax.batching import pooled
 from .._numerics.arrays import Scalar, Vector, dot, einsum
 from .._numerics.logs import LOG_ZERO, headroom, log_mass, unit_mass
-from .._numerics.sampling import Draw, inverse_cdf
-from .._numerics.tiles import map_tiles
+from .._numerics.sampling import Draw, draw_from_rows
 from .base import Kernel, Summary, Variants
 from .exact import Entries, LogMatrix
 from .scaled import Scaled, absorbed
@@ -71,12 +70,7 @@ class Dense(Kernel):
         return dot(allowed, (mass > 0).astype(mass.dtype)) > 0
 
     def draw(self, key: PRNGKeyArray, rows: Int[Array, " num"], log_weight: Float[Array, " m"]) -> Draw:
-        uniform = jax.random.uniform(key, rows.shape, log_weight.dtype)
-        return map_tiles(
-            lambda tile: inverse_cdf(self.log_kernel[tile[0]] + log_weight[None], tile[1]),
-            (rows, uniform),
-            len(log_weight),
-        )
+        return draw_from_rows(key, lambda some: self.log_kernel[some], rows, log_weight)
 
     def plan_operator(self, f: Vector, g: Vector, a: Vector, b: Vector) -> PlanOperator:
         return matrix_operator(self.log_kernel, f, g, a, b, in_runs=True)

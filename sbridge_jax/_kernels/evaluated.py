@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from .._jax.module import replaced
 from .._numerics.arrays import Scalar, Vector, dot
 from .._numerics.logs import LOG_ZERO
-from .._numerics.sampling import Draw, inverse_cdf
+from .._numerics.sampling import Draw, draw_from_rows
 from .._numerics.tiles import map_tiles
 from .base import Summary, Variants, plan_by_log_apply
 from .dense import Dense, unmasked
@@ -80,12 +80,7 @@ class Evaluated(Recomputed):
         return lax.stop_gradient(self)._by_rows(lambda tile: tile.reaches(mass))
 
     def draw(self, key: PRNGKeyArray, rows: Int[Array, " num"], log_weight: Float[Array, " m"]) -> Draw:
-        uniform = jax.random.uniform(key, rows.shape, log_weight.dtype)
-        return map_tiles(
-            lambda tile: inverse_cdf(self.formula(self.x[tile[0]], self.y) + log_weight[None], tile[1]),
-            (rows, uniform),
-            len(self.y),
-        )
+        return draw_from_rows(key, lambda some: self.formula(self.x[some], self.y), rows, log_weight)
 
     def variants(self) -> Variants:
         return Variants.only(self)

@@ -34,6 +34,12 @@ def unit_mass(mass: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
     return lax.stop_gradient(jnp.where(mass > 0, mass, 1))
 
 
+def exp_below(logits: Array, top: Array) -> Array:
+    """exp(logits - top), for a `top` that is their largest."""
+    # The logits of far padding are so large that two fusions may round them far apart.
+    return jnp.exp(jnp.minimum(logits - top, 1))
+
+
 def tilted(mass: Vector, log_ratio: Vector) -> Vector:
     """mass · exp(log_ratio) where that is at most 1, linear in the mass."""
     cap = jnp.where(mass > 0, 1 - log_mass(mass), headroom(mass.dtype))

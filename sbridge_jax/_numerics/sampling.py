@@ -1,5 +1,6 @@
 """Drawing indices from log weights."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -29,6 +30,21 @@ def inverse_cdf(log_weights: Float[Array, "#num m"], uniform: Float[Array, " num
     index = jnp.argmax((cumulative >= uniform[:, None] * total) & (weights > 0), axis=1).astype(jnp.int32)
     weight = jnp.take_along_axis(jnp.broadcast_to(weights, (len(index), weights.shape[1])), index[:, None], 1)
     return Draw(index, jnp.log(weight[:, 0] / weights.sum(axis=1)))
+
+
+def draw_from_rows(
+    key: PRNGKeyArray,
+    log_kernel: Callable[[Array], Array],
+    rows: Int[Array, " num"],
+    log_weight: Float[Array, " m"],
+) -> Draw:
+    """A column for each of `rows`, by its entry times its weight. `log_kernel` gives any few rows."""
+    uniform = jax.random.uniform(key, rows.shape, log_weight.dtype)
+    return map_tiles(
+        lambda tile: inverse_cdf(log_kernel(tile[0]) + log_weight[None], tile[1]),
+        (rows, uniform),
+        len(log_weight),
+    )
 
 
 def draw_many(key: PRNGKeyArray, log_weight: Float[Array, " n"], num: int) -> Draw:

@@ -4,7 +4,6 @@ import abc
 from typing import TypeVar
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -14,8 +13,7 @@ from ..._inputs.sites import Sites
 from ..._jax.module import replaced
 from ..._numerics.arrays import Scalar, Vector, dot
 from ..._numerics.reductions import largest, total
-from ..._numerics.sampling import Draw, inverse_cdf
-from ..._numerics.tiles import map_tiles
+from ..._numerics.sampling import Draw, draw_from_rows
 from ..base import Kernel, Summary
 from ..exact import Entries
 from .entries import FEW_AXES, Points, entries, log_gaussian
@@ -59,12 +57,7 @@ class Gaussian(Kernel):
 
     def draw(self, key: PRNGKeyArray, rows: Int[Array, " num"], log_weight: Float[Array, " m"]) -> Draw:
         x, y = self.x.points(), self.y.points()
-        uniform = jax.random.uniform(key, rows.shape, x.dtype)
-        return map_tiles(
-            lambda tile: inverse_cdf(log_gaussian(x[tile[0]], y) + log_weight[None], tile[1]),
-            (rows, uniform),
-            len(y),
-        )
+        return draw_from_rows(key, lambda some: log_gaussian(x[some], y), rows, log_weight)
 
 
 def _summary(x: Float[Array, "n d"], y: Float[Array, "m d"], a: Vector, b: Vector) -> Summary:

@@ -7,7 +7,7 @@ from jaxtyping import Array, Float
 
 from ..._jax import control
 from ..._numerics.arrays import dot, einsum
-from ..._numerics.logs import LOG_ZERO, log_mass, unit_mass
+from ..._numerics.logs import LOG_ZERO, exp_below, log_mass, unit_mass
 from ..._numerics.tiles import map_tiles
 
 PerPoint = Float[Array, "blocks length"]
@@ -57,7 +57,7 @@ class Envelope(NamedTuple):
         """
         floors = self._floors(centres)
         top = floors.max(axis=1, keepdims=True)
-        weights = jnp.exp(jnp.minimum(floors - top, 1))
+        weights = exp_below(floors, top)
         moments = dot(weights, jnp.concatenate([jnp.ones_like(self.floor)[None], self.centres]).T)
         pulls = moments[:, 1:] / moments[:, :1] - centres
         gaps = self._gaps(centres)

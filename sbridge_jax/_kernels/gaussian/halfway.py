@@ -23,7 +23,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from ..._jax import control
 from ..._numerics.arrays import Count, Vector, dot
-from ..._numerics.logs import LOG_ZERO, log_mass, unit_mass
+from ..._numerics.logs import LOG_ZERO, exp_below, log_mass, unit_mass
 from .tree import Blocks
 from .windows import PATCH, Route, Tiling, Windows, capacity
 
@@ -130,7 +130,7 @@ class Halfway(NamedTuple):
             own = _Sums(weights.table[block])
             logits = visit.on_points + own.log_scale
             top = logits.max(axis=1, keepdims=True)
-            terms = _exp_below(logits, top)[:, None] * own.parts[None]
+            terms = exp_below(logits, top)[:, None] * own.parts[None]
             new = _Sums.of((top + visit.on_nodes)[:, None], dot(terms, visit.factors.T))
             new = new.plus(lattice.on_tiles(visit.stored))
             return _Sums(lattice.table.at[visit.stored].set(new.table, mode="drop"))
@@ -146,10 +146,10 @@ class Halfway(NamedTuple):
             near = lattice.on_tiles(visit.stored)
             logits = jnp.where(visit.inside[:, None], near.log_scale[:, 0] + visit.on_nodes, LOG_ZERO)
             tops = logits.max(axis=1, keepdims=True)
-            by_tile = dot(_exp_below(logits, tops)[:, None] * near.parts, visit.factors)
+            by_tile = dot(exp_below(logits, tops)[:, None] * near.parts, visit.factors)
             logits = visit.on_points + tops
             top = logits.max(axis=0, keepdims=True)
-            new = _Sums.of(top + log_constant, (_exp_below(logits, top)[:, None] * by_tile).sum(axis=0))
+            new = _Sums.of(top + log_constant, (exp_below(logits, top)[:, None] * by_tile).sum(axis=0))
             return sums.added_at(block, jnp.int32(0), new)
 
         return self._each(self._turns(self.route.rows), add, lattice.none(*self.rows.sites.shape))
@@ -200,7 +200,7 @@ class Halfway(NamedTuple):
                 squares = _added((q[:, None] - p[None]) ** 2 for p, q in zip(x, y, strict=True))
                 logits = jnp.where(listed, own.log_scale[0], LOG_ZERO)[:, None] - squares / 2
                 top = logits.max(axis=0, keepdims=True)
-                return sums.plus(_Sums.of(top, dot(own.parts, _exp_below(logits, top))))
+                return sums.plus(_Sums.of(top, dot(own.parts, exp_below(logits, top))))
 
             none = _Sums(sums.none(1, PATCH).table[0])
             found = control.fori_loop(jnp.int32(0), -(-count // _PATCHES_AT_ONCE), add, none)
@@ -230,8 +230,3 @@ def _outer(left: Float[Array, "p length"], right: Float[Array, "q length"]) -> F
 
 def _added(terms: Iterable[Array]) -> Array:
     return functools.reduce(jnp.add, terms)
-
-
-def _exp_below(logits: Array, top: Array) -> Array:
-    # The logits of far padding are so large that two fusions may round them far apart.
-    return jnp.exp(jnp.minimum(logits - top, 1))

@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from ..._jax import control
 from ..._jax.batching import batch_max
 from ..._numerics.arrays import Count, Vector, dot
-from ..._numerics.logs import LOG_ZERO, log_mass
+from ..._numerics.logs import LOG_ZERO, exp_below, log_mass
 from ..._numerics.sampling import inverse_cdf
 from ..._numerics.tiles import map_tiles
 from .entries import Points
@@ -34,7 +34,7 @@ class _Search(NamedTuple):
 def _log_totals(logs: Array) -> Array:
     """`logsumexp` along the last axis, for finite logs. JAX's took nearly half of the time of a draw."""
     top = logs.max(axis=-1, keepdims=True)
-    terms = jnp.exp(jnp.minimum(logs - top, 1))
+    terms = exp_below(logs, top)
     return top[..., 0] + jnp.log(dot(terms, jnp.ones_like(logs, shape=logs.shape[-1])))
 
 

@@ -16,7 +16,7 @@ from ..._numerics.logs import scaled_mass, unit_mass
 from ..._numerics.reductions import bincount
 from ..scaled import Scaled, absorbed
 from ..sweeper import Absorbed, Rows
-from .strips import Strips
+from .strips import Strips, log_ratio_of
 
 _MOST_UNLISTED = 0.2  # of the mass. With more, a round of the model gains less than full sweeps would
 
@@ -62,5 +62,5 @@ class Shortlist(NamedTuple):
         return Shortlist(
             model=absorbed(matrix, -log_sums, g, rows, b, resolving=False),
             useful=~batch_max(unlisted > _MOST_UNLISTED * departures.sum()),
-            log_ratio=jnp.log(jnp.where(b > 0, arrivals / unit, 1).clip(min=eps)),
+            log_ratio=log_ratio_of(arrivals, b),
         )

@@ -25,7 +25,7 @@ from .base import Same
 from .clusters import MOST_SMOOTHED, Clusters, smooth_step
 from .pointwise import Pointwise
 from .shortlist import Shortlist
-from .strips import NARROW, Form
+from .strips import NARROW, Form, log_ratio_of
 from .summation import LATTICE_AXES, Summation
 
 # What strips leave out is at most eps of a column's mass. Beside this much more, that hardly shows.
@@ -137,8 +137,7 @@ def _adaptive_sweeps(summation: Summation, rows: Rows, b: Vector) -> list[Callab
 
     def one_pass(g: Vector) -> Sums:
         row_sums, marginal = summation.strips.sweep(g, b, rows)
-        # The marginal is at most this, so a starved column's step cannot overshoot.
-        log_ratio = jnp.log(jnp.where(b > 0, marginal / unit_mass(b), 1).clip(min=jnp.finfo(b.dtype).eps))
+        log_ratio = log_ratio_of(marginal, b)
         return Sums(row_sums, log_ratio, jnp.array(True), next_form(log_ratio))
 
     def two_passes(g: Vector) -> Sums:

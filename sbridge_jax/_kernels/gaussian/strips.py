@@ -20,7 +20,7 @@ from ..._jax import control, hardware
 from ..._jax.batching import batch_max
 from ..._jax.module import Module
 from ..._numerics.arrays import Count, Scalar, Vector, dot
-from ..._numerics.logs import LOG_ZERO, log_mass, scaled_mass, unit_mass
+from ..._numerics.logs import LOG_ZERO, exp_below, log_mass, scaled_mass, unit_mass
 from ..._numerics.reductions import sums
 from ..base import Variants
 from ..dense import Dense
@@ -74,8 +74,7 @@ class _Strip(NamedTuple):
     def terms(self) -> tuple[Float[Array, "rows columns"], Vector, Vector]:
         """Each row's weighted terms with 1 as the largest, their total, and the log of the true sum."""
         top = self.logits.max(axis=1)
-        # The logits of far padding are so large that two fusions may round them far apart.
-        terms = jnp.exp(jnp.minimum(self.logits - top[:, None], 1))
+        terms = exp_below(self.logits, top[:, None])
         total = jnp.maximum(dot(terms, jnp.ones_like(top, shape=terms.shape[1])), jnp.finfo(top.dtype).eps)
         return terms, total, top + jnp.log(total)
 
@@ -261,6 +260,11 @@ class Strips(NamedTuple):
             map_sites(lambda blocks: from_blocks(blocks, column_order), by_column),
             needed,
         )
+
+
+def log_ratio_of(marginal: Vector, b: Vector) -> Vector:
+    """Of a `sweep`'s marginal to the mass. It errs upward, so a starved column cannot overshoot."""
+    return jnp.log(jnp.where(b > 0, marginal / unit_mass(b), 1).clip(min=jnp.finfo(b.dtype).eps))
 
 
 def _marginal(by_column: _ColumnSums, rows: Rows, log_sums: Vector) -> Vector:
