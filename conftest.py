@@ -2,6 +2,8 @@
 
 import contextlib
 import gc
+import importlib.util
+import inspect
 import os
 import pathlib
 
@@ -22,7 +24,31 @@ if jax.__version_info__ < (0, 11):
     quick += " --xla_cpu_use_fusion_emitters=false"
 os.environ.setdefault("XLA_FLAGS", quick)
 
+# Workers share a card.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
 STREAMING = jax.make_user_context(False)
+
+collect_ignore = ["sbridge_jax/_kernels/gaussian/triton_kernel.py"]  # it has no examples, and needs an extra
+
+
+def pytest_runtest_setup(item):
+    from sbridge_jax._kernels.gaussian import fused
+
+    if item.get_closest_marker("gpu") and not fused.serves(np.float32):
+        pytest.skip("needs an NVIDIA card, and the extra `fused`")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _bare_kernels():
+    """With no card, Triton interprets its kernels. It must not be given the type checker's wrappers."""
+    if jax.default_backend() == "cpu":
+        os.environ["TRITON_INTERPRET"] = "1"
+    if importlib.util.find_spec("triton"):
+        import triton
+
+        jit = triton.jit
+        triton.jit = lambda function: jit(inspect.unwrap(function))
 
 
 @pytest.fixture(autouse=True)
@@ -72,8 +98,11 @@ def streaming(monkeypatch):
     setting = contextlib.ExitStack()
 
     def start(lattice=False):
-        sizes = hardware.CPU._replace(dense=2**12, height=16, lattice=0.0 if lattice else np.inf)
-        monkeypatch.setattr(hardware, "CPU", sizes)
+        for kind in "CPU", "ACCELERATOR":
+            sizes = getattr(hardware, kind)._replace(
+                dense=2**12, height=16, lattice=0.0 if lattice else np.inf
+            )
+            monkeypatch.setattr(hardware, kind, sizes)
         monkeypatch.setattr("sbridge_jax._kernels.gaussian.strips._LISTED", 16)
         monkeypatch.setattr("sbridge_jax._kernels.gaussian.strips._BUCKETS", 64)
         monkeypatch.setattr("sbridge_jax._kernels.gaussian.strips.BLOCK", 16)

@@ -35,6 +35,7 @@ class Variants(NamedTuple):
 
     cheapest_exact: Count
     options: tuple[Any, ...]
+    needs_check: bool = False  # as in `Absorbed`
 
     @staticmethod
     def only(option: Any) -> "Variants":

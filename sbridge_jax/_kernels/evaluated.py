@@ -17,7 +17,7 @@ from .base import Summary, Variants, plan_by_log_apply
 from .dense import Dense, unmasked
 from .exact import Entries
 from .gaussian.streaming import Recomputed, Streaming
-from .gaussian.strips import Form, Formula, Strips
+from .gaussian.strips import Formula, Strips
 from .gaussian.summation import Summation
 from .sweeper import PlanOperator, Sweeper
 
@@ -87,7 +87,7 @@ class Evaluated(Recomputed):
 
     def summation(self) -> Summation:
         rows, columns = (jnp.arange(size, dtype=jnp.int32) for size in self.shape)
-        return Summation(Strips(self.x, self.y, (rows, columns), Form(), self.formula), blocks=None)
+        return Summation(Strips(self.x, self.y, (rows, columns), self.formula))
 
     def clusters(self, a: Vector, b: Vector, most: int) -> None:
         return None

@@ -65,6 +65,7 @@ class Absorbed(NamedTuple):
     first_form: int = 0
     # If given, form 0 is only a model of the kernel, which at best is exact at the absorbed potential.
     model_starts_exact: Flag | None = None
+    needs_check: bool = False  # form 0 is the fused pass, and only another may report an error
     # Given the share of an error that the marginals retain, what a plain step lacks at long range.
     smooth_step: Callable[[Scalar | float], Callable[[Vector], Vector]] | None = None
 

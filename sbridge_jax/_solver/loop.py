@@ -22,6 +22,7 @@ from .._jax import control, hardware
 from .._jax.batching import batch_max
 from .._jax.packing import Packed
 from .._numerics.arrays import Count, Flag, Scalar, Vector, choose
+from .checking import checked, reopened
 from .implicit.conjugate_gradient import DIAGONAL_ROUNDING
 from .methods import Turn
 from .modelled import on_model
@@ -116,12 +117,19 @@ def iterate(iteration: Iteration, settings: Settings, start: Potentials, schedul
             may_restart=jnp.array(False) if schedule.restart is None else schedule.restart > schedule.last,
             terms=iteration.terms,
             meter=meter,
+            opening=tick,
         )
         progress = trial.progress._replace(
             status=jnp.where(due, SWEEP, trial.progress.status), absorbed=jnp.array(True)
         )
         trial = trial._replace(progress=progress, correction=jnp.zeros_like(unknown))
-        tick, trial, diagonal = sweeps.run(tick, trial, jnp.where(progress.stage_steps == 0, 0, diagonal))
+        diagonal = jnp.where(progress.stage_steps == 0, 0, diagonal)
+        if stage.needs_check:
+            tick, trial, diagonal = sweeps.run_and_check(
+                tick, trial, diagonal, due, correction_of=lambda best: iteration.unknown(best) - unknown
+            )
+        else:
+            tick, trial, diagonal = sweeps.run(tick, trial, diagonal)
         outset = _next_outset(
             outset._replace(unknown=unknown + trial.correction), trial.progress, due, settings, schedule
         )
@@ -175,13 +183,33 @@ class _Sweeps(NamedTuple):
     may_restart: Flag
     terms: float  # see `Iteration`
     meter: Meter | None
+    opening: Count  # the stage's first tick
+    checking: Flag | bool = False  # form 0 is ruled out
+    verdict: Progress | None = None  # of the sweeps in that form
+
+    def run_and_check(
+        self, tick: Count, trial: _Trial, diagonal: Vector, due: Flag, correction_of: Callable
+    ) -> tuple[Count, _Trial, Vector]:
+        """`run`, and `run` again from the best potentials of each member that has ended."""
+
+        def turn(state: tuple[Count, _Trial, Vector], checking: Flag) -> tuple[tuple, None]:
+            tick, trial, diagonal = state
+            again = trial._replace(
+                progress=reopened(trial.progress), correction=correction_of(trial.potentials)
+            )
+            ended = checking & due & (trial.progress.status >= 0)
+            sweeps = self._replace(checking=checking, verdict=trial.progress)
+            return sweeps.run(tick, choose(ended, again, trial), diagonal), None
+
+        return control.scan(turn, (tick, trial, diagonal), jnp.array([False, True]))[0]
 
     def run(self, tick: Count, trial: _Trial, diagonal: Vector) -> tuple[Count, _Trial, Vector]:
         """`tick` counts the sweeps of the whole batch."""
         forms = self.stage.forms
         may_resolve = self.settings.may_resolve
         measure = self.stage.jacobian_diagonal if self.settings.method.uses_diagonal or may_resolve else None
-        opening = tick
+        opening = self.opening
+        least_form = jnp.int32(self.checking)
 
         def next_round(state: tuple[Count, Count, Packed, Vector]) -> tuple[Count, Count, Packed, Vector]:
             first, form, trial, diagonal = state
@@ -198,6 +226,8 @@ class _Sweeps(NamedTuple):
                     apply, tick, form, now.trial.unpacked(), diagonal if preconditions else None, exchange
                 )
                 next_form = sweep.next_form if len(forms) > 1 else now.form
+                if self.stage.needs_check:
+                    next_form = jnp.maximum(next_form, least_form)
                 return _Round(next_form, Packed(trial), sweep.linearised_at if measure else ())
 
             def going(tick: Count, now: _Round) -> Flag:
@@ -210,10 +240,10 @@ class _Sweeps(NamedTuple):
                 )
 
             now = _Round(form, trial, trial.unpacked().potentials if measure else ())
-            if hardware.sizes().waits_for_host:
+            if hardware.sizes().waits_for_host and self.terms <= hardware.sizes().dense:
                 tick, now = control.switch(form, [functools.partial(repeat, apply) for apply in forms], now)
             else:
-                # On a CPU a branch is free and compiling is not, so a round is one sweep that branches.
+                # On a CPU or beside a long sweep, a branch is free and compiling is not.
                 tick = first + 1
                 now = step(functools.partial(control.switch, form, forms), first, now)
             if measure is not None:
@@ -223,7 +253,7 @@ class _Sweeps(NamedTuple):
                 diagonal = control.cond(wanted, measure, lambda _: diagonal, now.linearised_at)
             return tick, now.form, now.trial, diagonal
 
-        state = tick, jnp.int32(self.stage.first_form), Packed(trial), diagonal
+        state = tick, jnp.maximum(self.stage.first_form, least_form), Packed(trial), diagonal
         tick, _, packed, diagonal = control.while_loop(lambda state: _sweeping(state[2]), next_round, state)
         return tick, packed.unpacked(), diagonal
 
@@ -261,6 +291,12 @@ class _Sweeps(NamedTuple):
             )
             sweep = sweep._replace(next_form=jnp.maximum(sweep.next_form, batch_max(leaves)))
             first |= before.absorbed
+        if self.verdict is not None:
+            is_check = self.checking & before.absorbed
+            progress = checked(
+                self.verdict, progress, is_check & counts & self.last_stage, sweep, self.settings
+            )
+            first |= is_check
         turn = Turn(tick, counts, first=first, plain=within, anchors=self.stage.anchors)
         move, memory = self.settings.method.move(trial.memory, sweep, turn)
         # A stage ends on a plain step, which cannot overshoot.

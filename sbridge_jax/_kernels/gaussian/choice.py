@@ -26,7 +26,7 @@ def starts_to_stream(shape: tuple[int, int], padded: tuple[int, int]) -> bool:
 def as_frozen(kernel: Gaussian, frozen: Gaussian) -> Gaussian | None:
     """`frozen`, which differs from `kernel` only in its derivative, if `Frozen` takes its form."""
     if isinstance(kernel, Streamed):
-        return replaced(frozen, orders=kernel.orders) if kernel.few_axes else None
+        return replaced(frozen, orders=kernel.orders)
     return frozen if isinstance(frozen, Pointwise) else None
 
 

@@ -47,15 +47,16 @@ def _differentiate(primals: tuple, tangents: tuple) -> tuple[Matrix, Matrix]:
 
 def cancels(x: Points, wide: Float[Array, "_ m"]) -> Flag:
     """Whether `by_product` would lose half of the digits, for any member of a batch."""
-    return batch_max(any_of(_square_norms(x, wide) > _widest_product(x))[0])
+    return batch_max(any_of(_square_norms(x, wide) > widest_product(x.dtype))[0])
 
 
 def _square_norms(x: Points, wide: Float[Array, "_ m"]) -> Float[Array, " _"]:
     return jnp.concatenate([(x**2).sum(axis=1), -2 * wide[-1]])
 
 
-def _widest_product(x: Points) -> float:
-    return float(jnp.finfo(x.dtype).eps) ** -0.5
+def widest_product(dtype: Any) -> float:
+    """The largest square norm at which a product keeps half of the digits."""
+    return float(jnp.finfo(dtype).eps) ** -0.5
 
 
 def widened(y: Points) -> Float[Array, "_ m"]:
@@ -108,7 +109,7 @@ def entries(x: Points, y: Points) -> Entries:
         def exact(x: Points, row: Vector) -> Matrix:
             return control.cond(too_wide, _shifted_differences, _shifted_product, x, y, row, column)
 
-        needed = widest > _widest_product(x)
+        needed = widest > widest_product(x.dtype)
         matrix = _overwritten(rounded, needed, exact, x, row)
         (row,), (column,) = (hardware.stored(jnp.where(needed, 0, terms)) for terms in (row, column))
         return matrix + (row[:, None] + column[None])

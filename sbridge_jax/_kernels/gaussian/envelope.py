@@ -1,11 +1,12 @@
 """A bound on what a block of points can add to a Gaussian sum."""
 
+import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
-from ..._jax import control
+from ..._jax import control, hardware
 from ..._numerics.arrays import dot, einsum
 from ..._numerics.logs import LOG_ZERO, exp_below, log_mass, unit_mass
 from ..._numerics.tiles import map_tiles
@@ -90,6 +91,12 @@ class Envelope(NamedTuple):
         return slope * best - (gap - best) ** 2 / 2
 
 
+def matter(log_shares: Float[Array, "*rows blocks"]) -> Bool[Array, "*rows blocks"]:
+    """The blocks to keep. The best is, even if rounding has spoilt the bounds, as it can for far padding."""
+    negligible = math.log(jnp.finfo(log_shares.dtype).eps)
+    return ~(log_shares < jnp.minimum(negligible, log_shares.max(axis=-1, keepdims=True)))
+
+
 def _bounds(points: Array, potential: PerPoint, mass: PerPoint) -> tuple[Array, ...]:
     """The fields of an `Envelope`, block by block, and with a total mass of 1."""
     counted = mass > 0
@@ -108,13 +115,18 @@ def _bounds(points: Array, potential: PerPoint, mass: PerPoint) -> tuple[Array, 
 
 def _fitted_slopes(offsets: Float[Array, "blocks d length"], rise: PerPoint) -> Float[Array, "blocks d"]:
     """By least squares, approached axis by axis. Any slopes give a bound, and better ones a tighter one."""
-    products = einsum("bkl,bjl->bkj", offsets, offsets)
-    targets = einsum("bkl,bl->bk", offsets, rise)
-    dimension = targets.shape[1]
+    products = einsum("bkl,bjl->kjb", offsets, offsets)
+    targets = einsum("bkl,bl->kb", offsets, rise)
 
-    def refit(turn: Array, slopes: Array) -> Array:
-        k = turn % dimension
-        change = (targets[:, k] - (products[:, k] * slopes).sum(axis=1)) / products[:, k, k]
-        return slopes.at[:, k].add(jnp.nan_to_num(change, posinf=0, neginf=0))
+    def refit(_: Array | int, slopes: list[Array]) -> list[Array]:
+        slopes = list(slopes)
+        for k, (target, row) in enumerate(zip(targets, products, strict=True)):
+            fitted = sum(product * slope for product, slope in zip(row, slopes, strict=True))
+            slopes[k] += jnp.nan_to_num((target - fitted) / row[k], posinf=0, neginf=0)
+        return slopes
 
-    return control.fori_loop(0, _REFITS * dimension, refit, jnp.zeros_like(targets))
+    # On an accelerator the loop's launches would take as long as a whole fused pass.
+    unroll = hardware.sizes().waits_for_host
+    return jnp.stack(
+        control.fori_loop(0, _REFITS, refit, list(jnp.zeros_like(targets)), unroll=unroll), axis=1
+    )

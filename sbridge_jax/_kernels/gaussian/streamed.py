@@ -1,6 +1,5 @@
 """A Gaussian kernel too large to hold. Memory is linear in the number of points, also in derivatives."""
 
-import dataclasses
 import math
 from typing import Any
 
@@ -11,7 +10,6 @@ from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from ..._inputs.sites import Sites
-from ..._jax import hardware
 from ..._jax.alike import map_alike
 from ..._jax.batching import pooled
 from ..._jax.eager import namespace, on_host
@@ -19,17 +17,17 @@ from ..._jax.module import replaced
 from ..._numerics.arrays import Scalar, Vector
 from ..._numerics.logs import LOG_ZERO
 from ..._numerics.sampling import Draw
-from ..base import Variants, plan_by_log_apply
+from ..base import Variants
 from ..dense import Scaling
 from ..sweeper import PlanOperator, Sweeper
+from . import fused
 from .base import Gaussian
 from .clusters import Clusters
 from .derivatives import Side, log_apply, plan_product
 from .rejection import draw_columns
 from .streaming import Recomputed, Streaming
-from .strips import Form
 from .summation import Summation
-from .tree import MOST_AXES, Order, tree_order
+from .tree import Order, tree_order
 
 _MOST_SHARED = 2**28  # entries of a kernel that a batch holds in common
 
@@ -40,7 +38,7 @@ class Streamed(Gaussian, Recomputed):
     x: Sites
     y: Sites
     orders: tuple[Order, Order]
-    form: Form = eqx.field(static=True, default=Form())
+    may_fuse: bool = eqx.field(static=True, default=True)
 
     @staticmethod
     def between(x: Sites, y: Sites) -> "Streamed":
@@ -51,13 +49,8 @@ class Streamed(Gaussian, Recomputed):
         orders = _reordered(self.orders[0], rows), _reordered(self.orders[1], columns)
         return replaced(self, x=self.x.resized(rows), y=self.y.resized(columns), orders=orders)
 
-    @property
-    def few_axes(self) -> bool:
-        """Whether blocks can be skipped, and derivatives are therefore those of `derivatives.py`."""
-        return self.x.points().shape[1] <= MOST_AXES
-
     def summation(self) -> Summation:
-        return Summation.of(self.x.points(), self.y.points(), self.orders, self.form)
+        return Summation.of(self.x.points(), self.y.points(), self.orders, self.may_fuse)
 
     def clusters(self, a: Vector, b: Vector, most: int) -> tuple[Clusters, Clusters]:
         x, y = self.x.points(), self.y.points()
@@ -68,17 +61,13 @@ class Streamed(Gaussian, Recomputed):
         return -((self.x.points()[:, None] - self.y.points()[columns]) ** 2).sum(axis=2) / 2
 
     def transpose(self) -> "Streamed":
-        return Streamed(self.y, self.x, (self.orders[1], self.orders[0]), self.form)
+        return Streamed(self.y, self.x, (self.orders[1], self.orders[0]), self.may_fuse)
 
     def log_apply(self, potential: Float[Array, " m"], mass: Float[Array, " m"]) -> Float[Array, " n"]:
-        if not self.few_axes:
-            return self.summation().strips.log_apply(potential, mass)
         columns = Side(self.y.points(), self.orders[1], potential)
-        return log_apply(self.x.points(), self.orders[0], columns, mass, self.form)
+        return log_apply(self.x.points(), self.orders[0], columns, mass, self.may_fuse)
 
     def plan_operator(self, f: Vector, g: Vector, a: Vector, b: Vector) -> PlanOperator:
-        if not self.few_axes:
-            return plan_by_log_apply(self, f, g, a, b, in_mass=True)
         return self.raised_plan(jnp.ones_like(f[0]), f, g, a, b)
 
     def raised_plan(self, power: Scalar, f: Vector, g: Vector, a: Vector, b: Vector) -> PlanOperator:
@@ -86,10 +75,10 @@ class Streamed(Gaussian, Recomputed):
         start, end = Side(self.x.points(), self.orders[0], f), Side(self.y.points(), self.orders[1], g)
 
         def rows(weights: Vector) -> Vector:
-            return plan_product(start, end, (b * weights)[:, None], power, self.form)[:, 0]
+            return plan_product(start, end, (b * weights)[:, None], power, self.may_fuse)[:, 0]
 
         def columns(weights: Vector) -> Vector:
-            return plan_product(end, start, (a * weights)[:, None], power, self.form)[:, 0]
+            return plan_product(end, start, (a * weights)[:, None], power, self.may_fuse)[:, 0]
 
         return PlanOperator.of(rows, columns, (rows(jnp.ones_like(b)), columns(jnp.ones_like(a))))
 
@@ -104,10 +93,9 @@ class Streamed(Gaussian, Recomputed):
         return Draw(chosen, log_terms - self.log_apply(*weights)[rows])
 
     def variants(self) -> Variants:
-        if not hardware.sizes().waits_for_host:
+        if not (self.may_fuse and fused.serves(self.x.points().dtype)):
             return Variants.only(self)
-        index, forms = self.summation().strips.whole_forms()
-        return Variants(index, tuple(dataclasses.replace(self, form=form) for form in forms))
+        return Variants(jnp.int32(0), (self, replaced(self, may_fuse=False)), needs_check=True)
 
     def sweeper(self, shared: bool) -> Sweeper:
         return Scaling(self) if shared and math.prod(self.shape) <= _MOST_SHARED else Streaming(self)

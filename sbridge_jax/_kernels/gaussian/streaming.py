@@ -25,7 +25,7 @@ from .base import Same
 from .clusters import MOST_SMOOTHED, Clusters, smooth_step
 from .pointwise import Pointwise
 from .shortlist import Shortlist
-from .strips import NARROW, Form, log_ratio_of
+from .strips import log_ratio_of
 from .summation import LATTICE_AXES, Summation
 
 # What strips leave out is at most eps of a column's mass. Beside this much more, that hardly shows.
@@ -76,16 +76,17 @@ class Streaming(Sweeper):
         kernel = self.kernel.tempered(scale)
         summation = kernel.summation()
         squares = functools.partial(_squares, summation, a=rows.mass, b=b)
-        if hardware.sizes().waits_for_host:
-            return Absorbed.nothing(rows.mass, b, _fixed_sweeps(summation, rows, b), squares)
-        sweeps = _adaptive_sweeps(summation, rows, b)
-        clusters = kernel.clusters(rows.mass, b, MOST_SMOOTHED)
-        if clusters is None or clusters[0].centres.shape[1] > LATTICE_AXES:
-            return _listed(Shortlist.of(summation.strips, g, rows, b), sweeps, b)
-        return Absorbed.nothing(rows.mass, b, sweeps, squares)._replace(
+        sweeps = _sweeps(summation, rows, b)
+        direct = Absorbed.nothing(rows.mass, b, sweeps, squares)._replace(
             first_form=int(summation.blocks is not None),  # only two passes can tell whether the lattice pays
-            smooth_step=functools.partial(smooth_step, clusters[0], clusters[1], g),
+            needs_check=summation.is_fused,
         )
+        few_axes = summation.strips.x.shape[1] <= LATTICE_AXES
+        if few_axes and (clusters := kernel.clusters(rows.mass, b, MOST_SMOOTHED)):
+            return direct._replace(smooth_step=functools.partial(smooth_step, clusters[0], clusters[1], g))
+        if hardware.sizes().waits_for_host:
+            return direct
+        return _listed(Shortlist.of(summation.strips, g, rows, b), sweeps, b)
 
     def plan_operator(self, f: Vector, g: Vector, a: Vector, b: Vector) -> PlanOperator:
         summation = self.kernel.summation()
@@ -101,12 +102,14 @@ class Streaming(Sweeper):
         def in_two(values: Vector, weights: Vector) -> Vector:
             return row_ratios * onward.mean(weights * column_ratios * back.mean(values))
 
-        either = functools.partial(control.cond, onward.pays, in_two, in_one_pass)
+        round_trip = in_two if summation.is_fused else in_one_pass
+        if summation.blocks:
+            round_trip = functools.partial(control.cond, onward.pays, in_two, in_one_pass)
         return PlanOperator(
             rows=lambda values: row_ratios * onward.mean(values),
             columns=lambda values: column_ratios * back.mean(values),
             ratios=(row_ratios, column_ratios),
-            round_trip=either if summation.blocks else in_one_pass,
+            round_trip=round_trip,
             diagonal=lambda weights: _squares(back.summation, g, f, b * weights, a),
         )
 
@@ -128,9 +131,8 @@ def _starved(log_ratio: Vector, b: Vector) -> Flag:
     return any_of((b > 0) & (log_ratio < math.log(_STARVED * jnp.finfo(b.dtype).eps)))[0]
 
 
-def _adaptive_sweeps(summation: Summation, rows: Rows, b: Vector) -> list[Callable]:
-    """For a CPU, where exponentials are dear: one pass serves both ways, unless a column is starved or
-    the lattice pays."""
+def _sweeps(summation: Summation, rows: Rows, b: Vector) -> list[Callable]:
+    """The forms. In strips one pass serves both ways, unless a column is starved or the lattice pays."""
 
     def next_form(log_ratio: Vector) -> Count:
         return batch_max(_starved(log_ratio, b)).astype(jnp.int32)
@@ -141,10 +143,13 @@ def _adaptive_sweeps(summation: Summation, rows: Rows, b: Vector) -> list[Callab
         return Sums(row_sums, log_ratio, jnp.array(True), next_form(log_ratio))
 
     def two_passes(g: Vector) -> Sums:
-        row_sums, log_ratio, _, pays = _both_ways(summation, rows, b, g)
+        row_sums, log_ratio, pays = _both_ways(summation, rows, b, g)
         return Sums(row_sums, log_ratio, jnp.array(True), jnp.maximum(next_form(log_ratio), pays))
 
-    return [one_pass, two_passes]
+    def fused(g: Vector) -> Sums:
+        return Sums.of_only_form(*_both_ways(summation, rows, b, g)[:2])
+
+    return [fused, one_pass] if summation.is_fused else [one_pass, two_passes]
 
 
 def _listed(shortlist: Shortlist, sweeps: list[Callable], b: Vector) -> Absorbed:
@@ -162,48 +167,28 @@ def _listed(shortlist: Shortlist, sweeps: list[Callable], b: Vector) -> Absorbed
     return model._replace(forms=forms, model_starts_exact=~_starved(shortlist.log_ratio, b))
 
 
-def _fixed_sweeps(summation: Summation, rows: Rows, b: Vector) -> list[Callable]:
-    """For an accelerator, where branches are dear: two passes, in which every strip has one width."""
-    exact_whole, whole = summation.strips.whole_forms()
-    narrow = [whole[0]._replace(share=NARROW)] if summation.strips.can_skip else []
-
-    def sweep(index: int, form: Form, g: Vector) -> Sums:
-        row_sums, log_ratio, needed, _ = _both_ways(summation.in_form(form), rows, b, g)
-        # A stage that has left the narrow form stays away, and so need not bound its blocks.
-        cheapest = len(narrow) + exact_whole
-        if form in narrow:
-            cheapest = jnp.where((needed <= NARROW) & (exact_whole == 0), 0, cheapest)
-        return Sums(row_sums, log_ratio, cheapest <= index, cheapest)
-
-    return [functools.partial(sweep, *each) for each in enumerate([*narrow, *whole])]
-
-
-def _both_ways(summation: Summation, rows: Rows, b: Vector, g: Vector) -> tuple[Vector, Vector, Scalar, Flag]:
-    """The `rows` and `columns` of `Sums`, the share of blocks that they needed, and `Conditional.pays`."""
-    form = summation.strips.form
-    summation = summation.in_form(Form())  # which has no leaves
+def _both_ways(summation: Summation, rows: Rows, b: Vector, g: Vector) -> tuple[Vector, Vector, Flag]:
+    """The `rows` and `columns` of `Sums`, and `Conditional.pays`."""
     onward, back = (summation, b), (summation.transpose(), rows.mass)
 
-    def one_way(potential: Vector, direction: tuple[Summation, Vector]) -> tuple[Vector, Scalar, Flag]:
-        conditional = direction[0].in_form(form).under(potential, direction[1])
-        logs, _, needed = conditional.log_sums()
-        return logs, needed, conditional.pays
+    def one_way(potential: Vector, direction: tuple[Summation, Vector]) -> tuple[Vector, Flag]:
+        conditional = direction[0].under(potential, direction[1])
+        return conditional.log_sums().logs, conditional.pays
 
     def answered(potential: Vector, direction: tuple[Summation, Vector]) -> tuple[Vector, tuple]:
         found = one_way(potential, direction)
         return rows.prox(found[0]).potential, found
 
     if alike(onward, back):
-        logs, needed, pays = control.scan(answered, g, stacked([onward, back]))[1]
+        logs, pays = control.scan(answered, g, stacked([onward, back]))[1]
     else:
         f, first = answered(g, onward)
-        logs, needed, pays = zip(first, one_way(f, back), strict=True)
-    return logs[0], g + logs[1], jnp.maximum(*needed), pays[0]
+        logs, pays = zip(first, one_way(f, back), strict=True)
+    return logs[0], g + logs[1], pays[0]
 
 
 def _squares(summation: Summation, f: Vector, g: Vector, a: Vector, b: Vector) -> Vector:
     """Σ_i a_i b_j (exp(f_i + g_j) K_ij)²."""
-    form = Form(share=1.0) if hardware.sizes().waits_for_host else Form()
-    log_sums = summation.transpose().squared().in_form(form).under(2 * f, a).log_sums().logs
+    log_sums = summation.transpose().squared().under(2 * f, a).log_sums().logs
     # The sum is at most 1, but rounding can break that for far padding.
     return jnp.exp(jnp.minimum(log_sums + 2 * g + log_mass(b), 1))

@@ -1,7 +1,7 @@
 """The named operations on a kernel that is recomputed in strips of rows.
 
 Under a Gaussian, a strip leaves out the blocks of columns whose terms add up to less than one rounding
-error of any row's sum. On a mesh, the devices take the strips in turn. Only `log_apply` is differentiable.
+error of any row's sum. This is the portable pass. Nothing here is differentiable.
 """
 
 import abc
@@ -10,38 +10,28 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from ..._jax import control, hardware
+from ..._jax import control
 from ..._jax.batching import batch_max
 from ..._jax.module import Module
 from ..._numerics.arrays import Count, Scalar, Vector, dot
 from ..._numerics.logs import LOG_ZERO, exp_below, log_mass, scaled_mass, unit_mass
 from ..._numerics.reductions import sums
-from ..base import Variants
-from ..dense import Dense
 from ..sweeper import Rows, map_sites
-from .entries import FEW_AXES, Points, by_differences, by_product, cancels, log_gaussian, widened
-from .envelope import Envelope
-from .tree import MOST_AXES, Order, from_blocks, in_blocks
+from .dealing import Columns, ColumnSums, Found, Layout, strip_height
+from .entries import FEW_AXES, Points, by_differences, by_product, cancels, widened
+from .envelope import Envelope, matter
+from .tree import MOST_AXES, Order
 
 BLOCK = 128  # columns that are kept or left out together
 _FEWEST_BLOCKS = 8  # in a strip
 _WIDTHS = 9  # the most that a strip chooses among. Each is compiled
 _LISTED = 64  # terms of each row, in a shortlist
 _BUCKETS = 1024  # of columns, whose best terms compete for it. Two large ones meet once in so many
-NARROW = 0.25  # of the blocks: on an accelerator a strip keeps this share, or all
-
-
-class Form(NamedTuple):
-    """Choices that a caller may make for every strip, so that none has to branch."""
-
-    share: float | None = None  # of the blocks, to keep
-    by_product: bool | None = None  # how to compute the entries
 
 
 class Formula(Module):
@@ -55,13 +45,6 @@ class Formula(Module):
 
     @abc.abstractmethod
     def times(self, factor: Scalar | float) -> "Formula": ...
-
-
-class _Columns(NamedTuple):
-    points: Array
-    potential: Array
-    mass: Array
-    values: Array
 
 
 class _Strip(NamedTuple):
@@ -79,48 +62,27 @@ class _Strip(NamedTuple):
         return terms, total, top + jnp.log(total)
 
 
-class _ColumnSums(NamedTuple):
-    """The sums exp(log_factor) · values."""
-
-    values: Array
-    log_factor: Scalar
-
-    def rescaled(self, log_factor: Scalar) -> Array:
-        return self.values * jnp.exp(self.log_factor - log_factor)
-
-    def plus(self, other: "_ColumnSums") -> "_ColumnSums":
-        top = jnp.maximum(self.log_factor, other.log_factor)
-        return _ColumnSums(self.rescaled(top) + other.rescaled(top), top)
-
-
-class _Found(NamedTuple):
-    by_row: Any
-    by_column: Any  # `_ColumnSums`, if the operation gathers any
-    needed: Count  # the most blocks that a strip needed
-
-
 class LogSums(NamedTuple):
-    logs: Vector  # log Σ_j K_ij b_j exp(g_j)
-    means: Float[Array, "n k"]  # P @ values
-    needed: Scalar  # they are exact if `Form.share` is at least this
+    logs: Float[Array, "*rows"]  # log Σ_j K_ij b_j exp(g_j)
+    means: Float[Array, "*rows k"]  # P @ values
 
 
-def _log_sums(strip: _Strip) -> tuple[tuple[Vector, Array], None]:
+def _log_sums(strip: _Strip) -> tuple[LogSums, None]:
     terms, total, log_sums = strip.terms()
-    return (log_sums, dot(terms, strip.values) / total[:, None]), None
+    return LogSums(log_sums, dot(terms, strip.values) / total[:, None]), None
 
 
-def _sweep(strip: _Strip) -> tuple[Vector, _ColumnSums]:
+def _sweep(strip: _Strip) -> tuple[Vector, ColumnSums]:
     terms, total, log_sums = strip.terms()
     return log_sums, _arrivals(strip.rows, terms, total, log_sums)
 
 
-def _arrivals(rows: Rows, terms: Array, total: Vector, log_sums: Vector) -> _ColumnSums:
+def _arrivals(rows: Rows, terms: Array, total: Vector, log_sums: Vector) -> ColumnSums:
     answer = rows.prox(log_sums)
-    return _ColumnSums(dot(scaled_mass(rows.mass, answer.log_share) / total, terms), answer.log_total)
+    return ColumnSums(dot(scaled_mass(rows.mass, answer.log_share) / total, terms), answer.log_total)
 
 
-def _listed_sweep(strip: _Strip) -> tuple[tuple, _ColumnSums]:
+def _listed_sweep(strip: _Strip) -> tuple[tuple, ColumnSums]:
     terms, total, log_sums = strip.terms()
     # Each column is dealt to a bucket, and its term's last bits are replaced by its turn. A plain maximum
     # then finds each bucket's best, several times faster than a selection would.
@@ -144,10 +106,10 @@ def _likeliest(count: int, strip: _Strip) -> tuple[tuple[Array, Array], None]:
     return (jnp.take(strip.values, places, mode="clip"), best > LOG_ZERO / 2), None
 
 
-def _round_trip(strip: _Strip) -> tuple[None, _ColumnSums]:
+def _round_trip(strip: _Strip) -> tuple[None, ColumnSums]:
     terms, total, _ = strip.terms()
     means = dot(terms, strip.values) / total
-    return None, _ColumnSums(dot(strip.rows * means / total, terms), jnp.zeros_like(total[0]))
+    return None, ColumnSums(dot(strip.rows * means / total, terms), jnp.zeros_like(total[0]))
 
 
 class Strips(NamedTuple):
@@ -156,7 +118,6 @@ class Strips(NamedTuple):
     x: Float[Array, "n _"]
     y: Float[Array, "m _"]
     orders: tuple[Order, Order]
-    form: Form
     formula: Formula | None = None
 
     def transpose(self) -> "Strips":
@@ -164,7 +125,6 @@ class Strips(NamedTuple):
             self.y,
             self.x,
             (self.orders[1], self.orders[0]),
-            self.form,
             self.formula and self.formula.transpose(),
         )
 
@@ -173,32 +133,17 @@ class Strips(NamedTuple):
         """Whether any block of the columns may be left out."""
         return self.formula is None and self.y.shape[1] <= MOST_AXES and len(self.y) > _FEWEST_BLOCKS * BLOCK
 
-    def whole_forms(self) -> Variants:
-        """Forms that keep every block."""
-        by_differences = Form(share=1.0, by_product=False)
-        if self.formula is not None or self.x.shape[1] <= FEW_AXES:
-            return Variants.only(by_differences)
-        return Variants(
-            cancels(self.x, widened(self.y)).astype(jnp.int32), (Form(1.0, by_product=True), by_differences)
-        )
-
-    def log_apply(self, g: Vector, b: Vector) -> Vector:
-        """`LogOperator.log_apply` of a Gaussian, with no block left out."""
-        return self._in_order(functools.partial(_whole_strips, self.form), None, g, b, b, unit=1).by_row
-
     def log_sums(self, g: Vector, b: Vector, values: Float[Array, "m k"]) -> LogSums:
-        found = self._visit(_log_sums, None, g, b, values)
-        logs, means = found.by_row
-        return LogSums(logs, means, (found.needed / -(-len(b) // BLOCK)).astype(b.dtype))
+        return self._visit(_log_sums, None, g, b, values).by_row
 
     def sweep(self, g: Vector, b: Vector, rows: Rows) -> tuple[Vector, Vector]:
         """The log sums, and the columns' marginal once the rows have answered them."""
-        log_sums, by_column, _ = self._visit(_sweep, rows, g, b)
+        log_sums, by_column = self._visit(_sweep, rows, g, b)
         return log_sums, _marginal(by_column, rows, log_sums)
 
     def listed_sweep(self, g: Vector, b: Vector, rows: Rows) -> tuple[Vector, Vector, tuple[Array, Array]]:
         """`sweep`, and for each row most of the columns where P is largest, with P there."""
-        (log_sums, listed), by_column, _ = self._visit(
+        (log_sums, listed), by_column = self._visit(
             _listed_sweep, rows, g, b, jnp.arange(len(b), dtype=jnp.int32)
         )
         return log_sums, _marginal(by_column, rows, log_sums), listed
@@ -222,44 +167,13 @@ class Strips(NamedTuple):
         g: Vector,
         b: Vector,
         values: Array | None = None,
-    ) -> _Found:
+    ) -> Found:
         # Padding the terms to whole turns of the buckets instead would take as long as computing them.
         unit = max(_BUCKETS // BLOCK, 1) if operation is _listed_sweep and len(b) > _BUCKETS else 1
-        run = functools.partial(_over_strips, operation, self.form, self.can_skip)
-        return self._in_order(run, on_rows, g, b, b if values is None else values, unit)
-
-    def _in_order(
-        self, run: Callable, on_rows: Any, g: Vector, b: Vector, values: Array, unit: int
-    ) -> _Found:
-        """`run` on the strips, and on a multiple of `unit` blocks."""
-        row_order, column_order = self.orders
-        devices = hardware.device_count(self.x, self.y, g, b, on_rows, values)
-        sizes = hardware.sizes()
-        tallest = min(sizes.height, max(1, sizes.strip // len(self.y)), -(-len(self.x) // devices))
-        height = 1 << (tallest.bit_length() - 1)  # a power of two is a node of the tree, and so compact
-        count = -(-len(self.x) // (height * devices)) * devices
-
-        def in_strips(leaf: Array) -> Array:
-            if leaf.ndim == 0:
-                return jnp.broadcast_to(leaf, count)
-            return in_blocks(leaf, row_order, height, count, "constant")
-
-        rows = in_blocks(self.x, row_order, height, count), jax.tree.map(in_strips, on_rows)
-        blocks = unit * -(-len(b) // (unit * BLOCK))
-        columns = _Columns(
-            points=in_blocks(self.y, column_order, BLOCK, blocks),
-            potential=in_blocks(g, column_order, BLOCK, blocks),
-            mass=in_blocks(b, column_order, BLOCK, blocks, "constant"),
-            values=in_blocks(values, column_order, BLOCK, blocks),
-        )
-        by_row, by_column, needed = hardware.on_each_device(
-            functools.partial(_over_devices, run), self.formula, rows, columns
-        )
-        return _Found(
-            map_sites(lambda blocks: from_blocks(blocks, row_order), by_row),
-            map_sites(lambda blocks: from_blocks(blocks, column_order), by_column),
-            needed,
-        )
+        columns = Columns(self.y, g, b, b if values is None else values)
+        layout = Layout(self.orders, strip_height(self.x, on_rows, columns), BLOCK, unit)
+        run = functools.partial(_over_strips, operation, self.can_skip)
+        return layout.deal(run, self.formula, self.x, on_rows, columns)
 
 
 def log_ratio_of(marginal: Vector, b: Vector) -> Vector:
@@ -267,52 +181,32 @@ def log_ratio_of(marginal: Vector, b: Vector) -> Vector:
     return jnp.log(jnp.where(b > 0, marginal / unit_mass(b), 1).clip(min=jnp.finfo(b.dtype).eps))
 
 
-def _marginal(by_column: _ColumnSums, rows: Rows, log_sums: Vector) -> Vector:
+def _marginal(by_column: ColumnSums, rows: Rows, log_sums: Vector) -> Vector:
     """Each strip has answered as if it were alone, and both marginals must have one total."""
     row_marginal = scaled_mass(rows.mass, rows.prox(log_sums).log_share)
     row_total, column_total = sums(row_marginal, by_column.values)
     return by_column.values * (row_total / unit_mass(column_total))
 
 
-def _widths(count: int, share: float | None) -> list[int]:
+def _widths(count: int) -> list[int]:
     """How many blocks a strip may keep."""
-    if share is not None:
-        return [math.ceil(share * count)]
-    if hardware.sizes().waits_for_host:
-        return [math.ceil(NARROW * count), count]
     # About two for each factor of e, so that a strip wastes a third of its work at most.
     steps = min(_WIDTHS, 1 + math.ceil(2 * math.log(count / _FEWEST_BLOCKS)))
     return sorted({int(width) for width in np.geomspace(_FEWEST_BLOCKS, count, steps).round()})
 
 
-def _whole_strips(form: Form, formula: None, rows: tuple, columns: _Columns) -> _Found:
-    y, potential, mass, _ = (lax.collapse(part, 0, 2) for part in columns)
-    wide = lax.stop_gradient(widened(y))
-
-    # Without the checkpoint a derivative would keep every strip.
-    @jax.checkpoint
-    def one_strip(_: None, x: Points) -> tuple[None, Vector]:
-        if form.by_product is None:
-            log_kernel = log_gaussian(x, y, wide)
-        else:
-            log_kernel = by_product(x, widened(y)) if form.by_product else by_differences(x, y)
-        return None, Dense(log_kernel).log_apply(potential, mass)
-
-    return _Found(control.scan(one_strip, None, rows[0])[1], None, jnp.int32(len(columns.mass)))
-
-
 def _over_strips(
-    operation: Callable, form: Form, skips: bool, formula: Formula | None, rows: tuple, columns: _Columns
-) -> _Found:
+    operation: Callable, skips: bool, formula: Formula | None, x: Array, on_rows: Any, columns: Columns
+) -> Found:
     count, _, dimension = columns.points.shape
     envelope = Envelope.of(columns.points.swapaxes(1, 2), columns.potential, columns.mass)
     every_point = columns.points.reshape(-1, dimension)
-    widths = _widths(count, form.share) if skips else [count]
+    widths = _widths(count) if skips else [count]
     wide = widened(every_point)
 
-    def at_width(width: int, x: Points, on_rows: Any, ranking: Any, columns: _Columns) -> tuple[Any, Any]:
+    def at_width(width: int, x: Points, on_rows: Any, ranking: Any, columns: Columns) -> tuple[Any, Any]:
         whole = width == count
-        near = _Columns(*(lax.collapse(part if whole else part[ranking[:width]], 0, 2) for part in columns))
+        near = (columns if whole else Columns(*(part[ranking[:width]] for part in columns))).in_line()
         log_weight = near.potential + log_mass(near.mass)
 
         def as_product() -> Array:
@@ -324,12 +218,12 @@ def _over_strips(
 
         if formula is not None:
             logits = jnp.maximum(formula(x, near.points), LOG_ZERO) + log_weight[None]
-        elif form.by_product is None and dimension > FEW_AXES:
+        elif dimension > FEW_AXES:
             logits = control.cond(
                 cancels(x, wide if whole else widened(near.points)), as_differences, as_product
             )
         else:
-            logits = as_product() if form.by_product else as_differences()
+            logits = as_differences()
         by_row, by_column = operation(_Strip(logits, on_rows, near.values))
 
         def in_place(values: Vector) -> Array:
@@ -340,49 +234,22 @@ def _over_strips(
 
     branches = [functools.partial(at_width, width) for width in widths]
 
-    def one_strip(x: Points, on_rows: Any) -> _Found:
-        ranking, needed = _ranked(envelope, x) if skips else (None, jnp.int32(count))
+    def add(total: ColumnSums | None, strip: tuple[Points, Any]) -> tuple[ColumnSums | None, Any]:
+        ranking, needed = _ranked(envelope, strip[0]) if skips else (None, jnp.int32(count))
         narrowest = (needed > jnp.array(widths)).sum()
-        by_row, by_column = control.switch(narrowest, branches, x, on_rows, ranking, columns)
-        return _Found(by_row, by_column, needed)
-
-    def add(total: _ColumnSums | None, strip: tuple) -> tuple[_ColumnSums | None, tuple]:
-        by_row, by_column, needed = one_strip(*strip)
-        return total and total.plus(by_column), (by_row, needed)
+        by_row, by_column = control.switch(narrowest, branches, *strip, ranking, columns)
+        return total and total.plus(by_column), by_row
 
     gathers = operation in (_sweep, _listed_sweep, _round_trip)
-    nothing = _ColumnSums(jnp.zeros_like(columns.mass), jnp.full_like(columns.mass[0, 0], LOG_ZERO))
-    by_column, (by_row, needed) = control.scan(add, nothing if gathers else None, rows)
-    return _Found(by_row, by_column, needed.max())
+    nothing = ColumnSums(jnp.zeros_like(columns.mass), jnp.full_like(columns.mass[0, 0], LOG_ZERO))
+    by_column, by_row = control.scan(add, nothing if gathers else None, (x, on_rows))
+    return Found(by_row, by_column)
 
 
 def _ranked(envelope: Envelope, x: Points) -> tuple[Int[Array, " blocks"], Count]:
     """The blocks, with those that matter to the rows `x` first, and how many do."""
-    shares = envelope.log_shares(x)
-    # The best block is kept even if rounding has spoilt the bounds, as it can for far padding.
-    kept = batch_max(~(shares < jnp.minimum(math.log(jnp.finfo(x.dtype).eps), shares.max())))
+    kept = batch_max(matter(envelope.log_shares(x)))
     before = jnp.cumsum(kept, dtype=jnp.int32)
     places = jnp.arange(len(kept), dtype=jnp.int32)
     ranks = jnp.where(kept, before - 1, before[-1] + places - before)
     return jnp.zeros_like(places).at[ranks].set(places), before[-1]
-
-
-def _over_devices(
-    run: Callable, axes: tuple[str, ...], formula: Formula | None, rows: tuple, columns: _Columns
-) -> _Found:
-    """Neighbouring strips cost about the same, so dealing them out in turn balances the work."""
-    if not axes:
-        return run(formula, rows, columns)
-
-    def dealt(strips: Array) -> Array:
-        return strips.reshape(-1, lax.axis_size(axes), *strips.shape[1:])[:, lax.axis_index(axes)]
-
-    def collected(strips: Array) -> Array:
-        every = lax.all_gather(strips, axes, axis=1)
-        return every.reshape(len(strips) * lax.axis_size(axes), *strips.shape[1:])
-
-    by_row, by_column, needed = run(formula, jax.tree.map(dealt, rows), columns)
-    if by_column is not None:
-        top = lax.pmax(by_column.log_factor, axes)
-        by_column = _ColumnSums(lax.psum(by_column.rescaled(top), axes), top)
-    return _Found(jax.tree.map(collected, by_row), by_column, lax.pmax(needed, axes))

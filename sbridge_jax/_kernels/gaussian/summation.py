@@ -1,4 +1,4 @@
-"""Gaussian sums with no matrix: through the halfway lattice wherever that pays, and otherwise in strips.
+"""Gaussian sums with no matrix: by the fused pass, through the halfway lattice, or else in strips.
 
 Nothing here is differentiable.
 """
@@ -6,6 +6,7 @@ Nothing here is differentiable.
 import functools
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax.custom_batching import sequential_vmap
@@ -14,10 +15,12 @@ from jaxtyping import Array, Float
 from ..._jax import hardware
 from ..._jax.alike import map_alike
 from ..._jax.batching import batch_max
+from ..._jax.module import Module, replaced
 from ..._numerics.arrays import Flag, Vector
+from . import fused
 from .entries import Points
 from .halfway import Halfway
-from .strips import Form, LogSums, Strips
+from .strips import LogSums, Strips
 from .tree import Blocks, Order
 from .windows import Route, Tiling, route
 
@@ -31,33 +34,32 @@ def _blocks(side: tuple[Points, Order]) -> Blocks:
     return Blocks.of(*side, widest=Tiling.of(side[0]).widest / 2**0.5)
 
 
-class Summation(NamedTuple):
+class Summation(Module):
     """A kernel, ready for sums under many potentials."""
 
     strips: Strips
-    blocks: tuple[Blocks, Blocks] | None  # of the rows and the columns
+    blocks: tuple[Blocks, Blocks] | None = None  # of the rows and the columns, for the lattice
+    is_fused: bool = eqx.field(static=True, default=False)
 
     @staticmethod
-    def of(x: Points, y: Points, orders: tuple[Order, Order], form: Form) -> "Summation":
-        strips = Strips(x, y, orders, form)
+    def of(x: Points, y: Points, orders: tuple[Order, Order], may_fuse: bool) -> "Summation":
+        strips = Strips(x, y, orders)
         if x.shape[1] > LATTICE_AXES or len(x) * len(y) < hardware.sizes().lattice:
-            return Summation(strips, None)
+            return Summation(strips, is_fused=may_fuse and fused.serves(x.dtype))
         rows, columns = map_alike(_blocks, [(x, orders[0]), (y, orders[1])])
         return Summation(strips, (rows, columns))
 
     def transpose(self) -> "Summation":
-        return Summation(self.strips.transpose(), self.blocks and (self.blocks[1], self.blocks[0]))
+        return replaced(self, strips=self.strips.transpose(), blocks=self.blocks and self.blocks[::-1])
 
     def squared(self) -> "Summation":
         """Entry by entry, which halves its epsilon."""
         if self.strips.formula is not None:
-            return self._replace(strips=self.strips._replace(formula=self.strips.formula.times(2.0)))
+            return Summation(self.strips._replace(formula=self.strips.formula.times(2.0)))
         root = 2**0.5
         strips = self.strips._replace(x=root * self.strips.x, y=root * self.strips.y)
-        return Summation(strips, self.blocks and (self.blocks[0].scaled(root), self.blocks[1].scaled(root)))
-
-    def in_form(self, form: Form) -> "Summation":
-        return self._replace(strips=self.strips._replace(form=form))
+        blocks = self.blocks and tuple(side.scaled(root) for side in self.blocks)
+        return replaced(self, strips=strips, blocks=blocks)
 
     def under(self, potential: Vector, mass: Vector) -> "Conditional":
         way = self.blocks and _route(*self.blocks, potential, mass)
@@ -79,11 +81,12 @@ class Conditional(NamedTuple):
 
     def log_sums(self, values: Float[Array, "m k"] | None = None) -> LogSums:
         values = self.mass[:, None][:, :0] if values is None else values
+        if self.summation.is_fused:
+            return fused.log_sums(self.summation.strips, self.potential, self.mass, values)
         if self.route is None:
             return self.summation.strips.log_sums(self.potential, self.mass, values)
         arguments = self.summation.blocks, self.route, self.potential, self.mass
-        logs, means = _in_channels(arguments, values)
-        return LogSums(logs, means, needed=jnp.zeros((), logs.dtype))
+        return LogSums(*_in_channels(arguments, values))
 
     def mean(self, values: Vector) -> Vector:
         """P @ values."""

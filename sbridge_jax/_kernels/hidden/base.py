@@ -80,8 +80,8 @@ class Observed(Step):
         return Observed(self.kernel.tempered(scale))
 
     def variants(self) -> Variants:
-        index, kernels = self.kernel.variants()
-        return Variants(index, tuple(map(Observed, kernels)))
+        variants = self.kernel.variants()
+        return variants._replace(options=tuple(map(Observed, variants.options)))
 
     def draw(self, key: PRNGKeyArray, state: States, message: Message, mass: Vector) -> States:
         site, log_probability = self.kernel.draw(key, state.site, message[:, 0] + log_mass(mass))

@@ -58,6 +58,7 @@ class Stage(NamedTuple):
     anchors: Potentials  # what has been absorbed, if the iteration is `anchored`
     first_form: int = 0
     model_starts_exact: Flag | None = None  # as in `Absorbed`
+    needs_check: bool = False  # likewise
 
 
 class CoarseLevel(NamedTuple):

@@ -204,7 +204,7 @@ class ChainIteration(Iteration):
         least_noise = jnp.finfo(unknown.dtype).eps * (_MESSAGE_ROUNDING * count + self.rounding / scale)
 
         def residuals(form: int, potentials: Potentials) -> tuple[Residuals, Flag]:
-            steps = tuple(options[min(form, len(options) - 1)] for _, options in variants)
+            steps = tuple(each.options[min(form, len(each.options) - 1)] for each in variants)
             chain = dataclasses.replace(self.chain, steps=steps, marginals=marginals)
             return chain.residuals(potentials, normalise=True), exact_form <= form
 
@@ -243,10 +243,11 @@ class ChainIteration(Iteration):
                 linearised_at=(),
             )
 
-        forms = range(max(len(each.options) for each in variants))
+        count_of_forms = max(len(each.options) for each in variants)
+        forms = tuple(functools.partial(residuals, form) for form in range(count_of_forms))
         # With no hidden state, nearly everyone may stay.
         exchange = 0.0 if isinstance(self.chain.steps[0], Observed) else 1.0
-        return Stage(tuple(functools.partial(residuals, form) for form in forms), sweep, None, exchange, ())
+        return Stage(forms, sweep, None, exchange, (), needs_check=any(each.needs_check for each in variants))
 
 
 def _mean(weights: Vector, values: Vector) -> Scalar:

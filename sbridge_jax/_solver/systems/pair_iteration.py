@@ -163,6 +163,7 @@ class PairIteration(Iteration):
             anchors,
             absorbed.first_form,
             absorbed.model_starts_exact,
+            absorbed.needs_check,
         )
 
     def coarsened(self) -> CoarseLevel | None:
