@@ -37,6 +37,8 @@ def pytest_runtest_setup(item):
 
     if item.get_closest_marker("gpu") and not fused.serves(np.float32):
         pytest.skip("needs an NVIDIA card, and the extra `fused`")
+    if item.get_closest_marker("cpu") and jax.default_backend() != "cpu":
+        pytest.skip("set JAX_PLATFORMS=cpu")
 
 
 @pytest.fixture(scope="session", autouse=True)

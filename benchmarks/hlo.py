@@ -9,6 +9,7 @@ _BOOKKEEPING = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast"
 _HEADER = re.compile(r"^(?:ENTRY )?%([\w.-]+) \(")
 _OPCODE = re.compile(r" = .*?[\])}] ([a-z-]+)\(")
 _SWEEPS = re.compile(r'op_name="[^"]*sweeps\)*/while"')  # the loop's `jax.named_scope`
+_FORMS = re.compile(r'op_name="[^"]*forms\)*/cond"')  # and that of a long sweep's branch
 
 
 class Instruction(NamedTuple):
@@ -18,6 +19,9 @@ class Instruction(NamedTuple):
     def callees(self, *keys):
         found = re.findall(rf"\b(?:{'|'.join(keys)})=(\{{[^}}]*\}}|\S+)", self.text)
         return re.findall(r"%([\w.-]+)", " ".join(found))
+
+    def branches(self):
+        return self.callees("branch_computations", "true_computation", "false_computation")
 
     def trips(self):
         """Of a loop, if they are known before it starts."""
@@ -51,11 +55,18 @@ class Program:
         return sum(each.opcode == "fusion" for each in self._instructions())
 
     def sweeps(self):
-        """The cost of one sweep in each form that the program has, with its share of the loop's test."""
+        """The cost of one sweep in each form that the program has, with its share of the loop's test.
+
+        A long sweep branches to its form, and only the passes within that branch are counted.
+        """
         loops = [
             each for each in self._instructions() if each.opcode == "while" and _SWEEPS.search(each.text)
         ]
-        return [Cost().plus(self._turn(loop), 1 / self._sweeps_a_turn(loop)) for loop in loops]
+        costs = [Cost().plus(self._turn(loop), 1 / self._sweeps_a_turn(loop)) for loop in loops]
+        for each in self._instructions():
+            if each.opcode == "conditional" and _FORMS.search(each.text):
+                costs += [self._cost(form).plus(Cost(waits=1)) for form in each.branches()]
+        return costs
 
     def _sweeps_a_turn(self, loop):
         inner = [each for each in self._computations[loop.callees("body")[0]] if each.opcode == "while"]
@@ -74,8 +85,7 @@ class Program:
             if each.opcode == "while":
                 cost = cost.plus(self._turn(each), each.trips() or 1)
             elif each.opcode == "conditional":
-                branches = each.callees("branch_computations", "true_computation", "false_computation")
-                cost = cost.plus(max(map(self._cost, branches))).plus(Cost(waits=1))
+                cost = cost.plus(max(map(self._cost, each.branches()))).plus(Cost(waits=1))
             elif each.opcode == "call":
                 cost = cost.plus(self._cost(*each.callees("to_apply")))
             elif each.opcode not in _BOOKKEEPING and not each.opcode.endswith("-done"):

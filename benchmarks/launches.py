@@ -1,13 +1,16 @@
 """Count the kernels that each program compiles to, and what a sweep launches on an H100.
 
-No GPU is needed, only its compiler: install ".[cuda13]" and set JAX_PLATFORMS=cpu. That compiler does not
-autotune here, and the counts say nothing about time.
+No GPU is needed, only its compiler: install ".[cuda13,fused]" and set JAX_PLATFORMS=cpu. That compiler does
+not autotune here, and the counts say nothing about time.
 """
 
 import argparse
+from unittest import mock
 
 import jax
 from jax.experimental import topologies
+
+from sbridge_jax._kernels.gaussian import fused
 
 from .compare import setting
 from .hlo import Program
@@ -44,9 +47,11 @@ def for_h100(function, arguments):
     (device,) = topologies.get_topology_desc(platform="cuda", target_config=target, topology="1x1x1").devices
     sharding = jax.sharding.SingleDeviceSharding(device)
     shapes = jax.tree.map(lambda leaf: leaf.update(sharding=sharding), jax.eval_shape(lambda: arguments))
-    with jax.default_device(device):
-        traced = jax.jit(function).trace(*shapes)
-    return traced.lower().compile()
+    with mock.patch.object(fused, "_capability", lambda: 90):
+        with jax.default_device(device):
+            traced = jax.jit(function).trace(*shapes)
+        with jax.default_device(device):
+            return traced.lower().compile()
 
 
 def _span(values):

@@ -38,6 +38,15 @@ def divergence():
     return jax.value_and_grad(loss), (workload.x, workload.y)
 
 
+def cost_gradient(make):
+    import jax
+
+    workload = make(np.random.default_rng(0))
+    return over_members(
+        workload, jax.grad(lambda *problem: our_bridge(workload, *problem, throw=False).cost, 2)
+    )
+
+
 def other(kind):
     """Kernels and marginals that no timed workload has."""
     import sbridge_jax as sb
@@ -70,5 +79,6 @@ PROGRAMS = {
     "image512": partial(solve, partial(image, size=512)),
     "large3": partial(solve, partial(cloud, size=50_000, dimension=3)),
     "large64": partial(solve, partial(features, size=50_000, dimension=64, epsilon=1.0)),
+    "large64-gradient": partial(cost_gradient, partial(features, size=50_000, dimension=64, epsilon=1.0)),
     **{kind: partial(other, kind) for kind in ("soft", "soft-chain", "potential", "inertial", "three-point")},
 }

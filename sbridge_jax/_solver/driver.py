@@ -57,7 +57,10 @@ def solve_symmetric(
     return choose(equal, solution, general), equal
 
 
-def _solve_one(batched: Any, system: System, settings: Settings, start: Potentials | None) -> Solution:
+def _solve_one(
+    batched: Any, members: int, system: System, settings: Settings, start: Potentials | None
+) -> Solution:
+    settings = dataclasses.replace(settings, members=members)
     iteration = system.iteration(batched)
     zeros = iteration.zero_potentials()
     one = jnp.ones((), zeros[0].dtype)
@@ -81,9 +84,8 @@ def _coarse_start(coarse: CoarseLevel, settings: Settings, highest: Scalar) -> t
     """A start, and its epsilon scale. It takes the place of stages whose noise is wider than a cluster."""
     handover = batch_max(jnp.minimum(_stage_above(coarse.cluster_variance / 2), highest))
     tol = jnp.maximum(settings.tol, _COARSE_TOL)
-    rough = Settings(
-        settings.method, tol, eased_tol=tol, max_steps=jnp.minimum(settings.max_steps, _COARSE_STEPS)
-    )
+    steps = jnp.minimum(settings.max_steps, _COARSE_STEPS)
+    rough = Settings(settings.method, tol, eased_tol=tol, max_steps=steps, members=settings.members)
     schedule = Schedule(first=jnp.maximum(highest, handover), last=handover, restart=None)
     solution = iterate(coarse.iteration, rough, coarse.iteration.zero_potentials(), schedule)
     return coarse.prolong(solution.whole(), handover), handover
@@ -96,14 +98,14 @@ def _stage_above(scale: Scalar) -> Scalar:
     return powers[stages.astype(jnp.int32)]
 
 
-_solve_batchable = custom_vmap(functools.partial(_solve_one, None))
+_solve_batchable = custom_vmap(functools.partial(_solve_one, None, 1))
 
 
 @_solve_batchable.def_vmap
 def _solve_batch(size: int, batched: list[Any], *problem: Any) -> tuple[Solution, Solution]:
     """Members that share a kernel sweep on one copy. Those that leave its range try again on their own."""
     axes = jax.tree.map(lambda varies: 0 if varies else None, tuple(batched))
-    solution = jax.vmap(functools.partial(_solve_one, batched[0]), axes)(*problem)
+    solution = jax.vmap(functools.partial(_solve_one, batched[0], size), axes)(*problem)
     member = jax.tree.map(lambda leaf, varies: leaf[0] if varies else leaf, problem[0], batched[0])
     iteration = member.iteration(batched[0])
     if not iteration.covers_any_range:
@@ -118,7 +120,7 @@ def _solve_batch(size: int, batched: list[Any], *problem: Any) -> tuple[Solution
             subset = jax.tree.map(
                 lambda leaf, varies: leaf[members] if varies else leaf, problem, tuple(batched)
             )
-            retried = jax.vmap(functools.partial(_solve_one, None), axes)(*subset)
+            retried = jax.vmap(functools.partial(_solve_one, None, group), axes)(*subset)
             return jax.tree.map(lambda old, new: old.at[members].set(new), solution, retried)
 
         solution = control.fori_loop(0, -(-pending.sum() // group), retry, solution)

@@ -6,6 +6,7 @@ import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Float
 
 from .._jax import hardware
@@ -79,12 +80,9 @@ class LBFGS(Method):
         step = sweep.long_step
         last = jnp.where(turn.first, 0, base.move)
 
-        # A whole batch writes to one slot, which is far cheaper than a scatter.
         slot = lax.rem(turn.tick, jnp.int32(self.memory))
         newest = jnp.where(turn.counts, jnp.stack([last, base.step - step]), 0)
-        vectors = lax.dynamic_update_slice_in_dim(
-            hardware.beside(secants.vectors, newest), newest, 2 * slot, 0, allow_negative_indices=False
-        )
+        vectors = _written(hardware.beside(secants.vectors, newest), newest, 2 * slot)
         on_gradient = dot(vectors, sweep.gradient)
         on_change = dot(vectors, sweep.gradient - base.gradient)
         curvature = _entry(on_change, 2 * slot)
@@ -119,6 +117,24 @@ class LBFGS(Method):
         back = base._replace(move=shorter, retreats=jnp.where(give_up, _GAVE_UP, base.retreats + 1))
         base = choose(turn.counts, choose(accepted, onward, back), base)
         return jnp.where(accepted, direction, shorter - last), (secants, base)
+
+
+@custom_vmap
+def _written(ring: Float[Array, "*batch slots n"], rows: Float[Array, "*batch 2 n"], first: Count) -> Array:
+    return lax.dynamic_update_slice_in_dim(ring, rows, first, ring.ndim - 2, allow_negative_indices=False)
+
+
+@_written.def_vmap
+def _write_batch(
+    size: int, batched: list[bool], ring: Array, rows: Array, first: Count
+) -> tuple[Array, bool]:
+    """A whole batch writes to one slot. JAX would scatter, and so read the slot too."""
+    assert not batched[2]
+    ring, rows = (
+        part if varies else lax.broadcast(part, (size,))
+        for part, varies in zip((ring, rows), batched, strict=False)
+    )
+    return _written(ring, rows, first), True
 
 
 def _updated(secants: _Secants, slot: Count, on_change: Vector, learns: Flag, forgets: Flag) -> _Secants:

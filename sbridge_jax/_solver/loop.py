@@ -236,16 +236,17 @@ class _Sweeps(NamedTuple):
             @jax.named_scope("sweeps")
             def repeat(apply: Callable, now: _Round) -> tuple[Count, _Round]:
                 return control.counted_loop(
-                    going, functools.partial(step, apply), first, now, hardware.inner_iterations(self.terms)
+                    going, functools.partial(step, apply), first, now, self._between_tests
                 )
 
             now = _Round(form, trial, trial.unpacked().potentials if measure else ())
-            if hardware.sizes().waits_for_host and self.terms <= hardware.sizes().dense:
+            if hardware.sizes().waits_for_host and self._batch_terms <= hardware.sizes().dense:
                 tick, now = control.switch(form, [functools.partial(repeat, apply) for apply in forms], now)
             else:
                 # On a CPU or beside a long sweep, a branch is free and compiling is not.
                 tick = first + 1
-                now = step(functools.partial(control.switch, form, forms), first, now)
+                in_form = jax.named_scope("forms")(functools.partial(control.switch, form, forms))
+                now = step(in_form, first, now)
             if measure is not None:
                 wanted = self._ends_round(tick) & self._worth_measuring(tick, now.trial.unpacked().progress)
                 if may_resolve:
@@ -257,10 +258,18 @@ class _Sweeps(NamedTuple):
         tick, _, packed, diagonal = control.while_loop(lambda state: _sweeping(state[2]), next_round, state)
         return tick, packed.unpacked(), diagonal
 
+    @property
+    def _batch_terms(self) -> float:
+        return self.terms * self.settings.members
+
+    @property
+    def _between_tests(self) -> int:
+        return hardware.inner_iterations(self._batch_terms)
+
     def _ends_round(self, tick: Count) -> Flag:
         early = (tick < _EARLY) & (self.terms <= hardware.sizes().dense)
         length = jnp.where(early, _EARLY_ROUND, _LATE_ROUND)
-        return (tick + 1) & (length - 1) < hardware.inner_iterations(self.terms)
+        return (tick + 1) & (length - 1) < self._between_tests
 
     def _worth_measuring(self, tick: Count, progress: Progress) -> Flag:
         far = self.settings.resolving | (progress.least_error > _NEARLY_DONE * self.settings.tol)

@@ -61,6 +61,7 @@ class Settings(Module):
     thorough: bool = eqx.field(static=True, default=False)  # see `FixedPoint`
     may_resolve: bool = eqx.field(static=True, default=False)  # if not, the program is smaller
     eager: bool = eqx.field(static=True, default=False)  # the program may well be run only once
+    members: int = eqx.field(static=True, default=1)  # of the batch that sweeps together
 
     @property
     def resolving(self) -> Flag:

@@ -17,6 +17,8 @@ from sbridge_jax._jax.hardware import replicated
 from sbridge_jax._kernels.gaussian.streamed import Streamed
 from tests.oracles import action
 
+pytestmark = pytest.mark.cpu
+
 ROOT = pathlib.Path(__file__).parents[2]
 MESHES = {
     "automatic": lambda: jax.sharding.Mesh(jax.devices(), ("devices",)),

@@ -12,6 +12,8 @@ import pytest
 
 import sbridge_jax as sb
 
+pytestmark = pytest.mark.cpu
+
 RNG = np.random.default_rng(0)
 LINE = np.linspace(-5, 5, 150)
 CELLS = np.arange(128.0)

@@ -97,7 +97,7 @@ def strip_height(x: Float[Array, "n d"], on_rows: Any, columns: Columns) -> int:
 def _over_devices(run: Run, axes: tuple[str, ...], shared: Any, rows: tuple, columns: Columns) -> Found:
     """Neighbouring strips cost about the same, so dealing them out in turn balances the work."""
     if not axes:
-        return run(shared, *rows, columns)
+        return run(shared, rows[0], rows[1], columns)
 
     def dealt(strips: Array) -> Array:
         return strips.reshape(-1, lax.axis_size(axes), *strips.shape[1:])[:, lax.axis_index(axes)]

@@ -206,7 +206,7 @@ def _launch(tuning: Tuning, operands: _Operands) -> tuple[Array, Array, Array]:
 
 def _call(*arguments: Any, **constants: Any) -> list[Array]:
     # These belong to an optional extra, and take a second to import.
-    import jax_triton
+    import jax_triton  # pyright: ignore[reportMissingImports]
 
     from .triton_kernel import log_sums
 
