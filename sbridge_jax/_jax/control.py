@@ -41,10 +41,8 @@ def scan(step: Callable, carry: Any, items: Any = None, **options: Any) -> tuple
     return lax.scan(lambda *both: varying(step(*both)), varying(carry), items, **options)
 
 
-def fori_loop(
-    lower: Any, upper: Any, step: Callable[[Any, State], State], state: State, **options: Any
-) -> State:
-    return lax.fori_loop(lower, upper, _to_varying(step), varying(state), **options)
+def fori_loop(lower: Any, upper: Any, step: Callable[[Any, State], State], state: State) -> State:
+    return lax.fori_loop(lower, upper, _to_varying(step), varying(state))
 
 
 def while_loop(going: Callable[[State], Any], step: Callable[[State], State], state: State) -> State:

@@ -84,7 +84,7 @@ def test_sums_and_means_on_hostile_layouts(streaming, dimension, dtype):
     for seed in range(2):
         for name, *arrays, suits in layouts(np.random.default_rng(seed), dimension):
             arrays = [array.astype(dtype) for array in arrays]
-            (logs, means, _), on_lattice = measure(*arrays)
+            (logs, means), on_lattice = measure(*arrays)
             x, y, potential, mass = (array.astype(float) for array in arrays)
             logits = np.where(mass > 0, potential + np.log(mass + 1e-300) - action(x, y), -np.inf)
             shares = softmax(logits, axis=1)

@@ -4,9 +4,10 @@ import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from ..._jax import control, hardware
+from ..._jax import control
 from ..._numerics.arrays import dot, einsum
 from ..._numerics.logs import LOG_ZERO, exp_below, log_mass, unit_mass
 from ..._numerics.tiles import map_tiles
@@ -15,7 +16,7 @@ PerPoint = Float[Array, "blocks length"]
 
 _PASSES = 4  # arrays of the size of the points, that making an envelope holds
 _ROUNDINGS = 16  # of the largest term, that a bound may have suffered
-_REFITS = 8  # of each slope. Each leaves the square of the axes' correlation, of the error
+_RIDGE = 1e-5  # a hundred roundings, so that points on a line still get a moderate slope across it
 
 
 class Envelope(NamedTuple):
@@ -114,19 +115,14 @@ def _bounds(points: Array, potential: PerPoint, mass: PerPoint) -> tuple[Array, 
 
 
 def _fitted_slopes(offsets: Float[Array, "blocks d length"], rise: PerPoint) -> Float[Array, "blocks d"]:
-    """By least squares, approached axis by axis. Any slopes give a bound, and better ones a tighter one."""
-    products = einsum("bkl,bjl->kjb", offsets, offsets)
-    targets = einsum("bkl,bl->kb", offsets, rise)
+    """By least squares. Any slopes give a bound, and better ones a tighter one."""
+    dimension = offsets.shape[1]
+    equations = einsum("bkl,bjl->bkj", offsets, jnp.concatenate([offsets, rise[:, None]], axis=1))
+    equations *= 1 + _RIDGE * np.eye(dimension, dimension + 1, dtype=rise.dtype)[None]
 
-    def refit(_: Array | int, slopes: list[Array]) -> list[Array]:
-        slopes = list(slopes)
-        for k, (target, row) in enumerate(zip(targets, products, strict=True)):
-            fitted = sum(product * slope for product, slope in zip(row, slopes, strict=True))
-            slopes[k] += jnp.nan_to_num((target - fitted) / row[k], posinf=0, neginf=0)
-        return slopes
+    def eliminate(k: Array | int, equations: Array) -> Array:
+        row = jnp.nan_to_num(equations[:, k] / equations[:, k, k, None], posinf=0, neginf=0)[:, None]
+        is_pivot = (jnp.arange(dimension) == k)[None, :, None]
+        return jnp.where(is_pivot, row, equations - equations[:, :, k, None] * row)
 
-    # On an accelerator the loop's launches would take as long as a whole fused pass.
-    unroll = hardware.sizes().waits_for_host
-    return jnp.stack(
-        control.fori_loop(0, _REFITS, refit, list(jnp.zeros_like(targets)), unroll=unroll), axis=1
-    )
+    return control.fori_loop(0, dimension, eliminate, equations)[:, :, -1]

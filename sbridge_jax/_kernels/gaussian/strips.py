@@ -190,6 +190,9 @@ def _marginal(by_column: ColumnSums, rows: Rows, log_sums: Vector) -> Vector:
 
 def _widths(count: int) -> list[int]:
     """How many blocks a strip may keep."""
+    if hardware.sizes().waits_for_host:
+        # Its compiler tunes each product, and narrower strips than these are all launches.
+        return sorted({math.ceil(count / divisor) for divisor in (9, 3, 1)})
     # About two for each factor of e, so that a strip wastes a third of its work at most.
     steps = min(_WIDTHS, 1 + math.ceil(2 * math.log(count / _FEWEST_BLOCKS)))
     return sorted({int(width) for width in np.geomspace(_FEWEST_BLOCKS, count, steps).round()})
