@@ -1,20 +1,37 @@
 """What a compiled XLA program would launch, read from its text."""
 
 import collections
+import math
 import re
 from typing import NamedTuple
 
 # These move no data and start no kernel.
 _BOOKKEEPING = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier", "after-all"}
 _HEADER = re.compile(r"^(?:ENTRY )?%([\w.-]+) \(")
-_OPCODE = re.compile(r" = .*?[\])}] ([a-z-]+)\(")
+_INSTRUCTION = re.compile(r"%([\w.-]+) = (.*?[\])}]) ([a-z-]+)\(([^)]*)\)")
+_ARRAY = re.compile(r"\b(?:pred|[a-z]+(\d+))\[([\d,]*)\]")
+_PARTIAL_READS = {"slice", "dynamic-slice", "gather"}
 _SWEEPS = re.compile(r'op_name="[^"]*sweeps\)*/while"')  # the loop's `jax.named_scope`
 _FORMS = re.compile(r'op_name="[^"]*forms\)*/cond"')  # and that of a long sweep's branch
 
 
 class Instruction(NamedTuple):
+    name: str
+    size: int  # of its result, in bytes
     opcode: str
+    operands: list[str]
     text: str
+
+    @staticmethod
+    def parse(line):
+        if not (found := _INSTRUCTION.search(line)):
+            return None
+        name, shape, opcode, operands = found.groups()
+        arrays = _ARRAY.findall(shape)
+        size = sum(
+            int(bits or 8) // 8 * math.prod(map(int, re.findall(r"\d+", axes))) for bits, axes in arrays
+        )
+        return Instruction(name, size, opcode, re.findall(r"%([\w.-]+)", operands), line)
 
     def callees(self, *keys):
         found = re.findall(rf"\b(?:{'|'.join(keys)})=(\{{[^}}]*\}}|\S+)", self.text)
@@ -32,9 +49,10 @@ class Instruction(NamedTuple):
 class Cost(NamedTuple):
     launches: float = 0
     waits: float = 0  # for the host, to read a condition
+    traffic: float = 0  # bytes read and written, as if nothing stayed in the cache
 
     def plus(self, other, times=1.0):
-        return Cost(self.launches + times * other.launches, self.waits + times * other.waits)
+        return Cost(*(mine + times * theirs for mine, theirs in zip(self, other, strict=True)))
 
 
 class Program:
@@ -44,8 +62,9 @@ class Program:
         for line in text.splitlines():
             if header := _HEADER.match(line):
                 name = header[1]
-            elif opcode := _OPCODE.search(line):
-                self._computations[name].append(Instruction(opcode[1], line))
+            elif instruction := Instruction.parse(line):
+                self._computations[name].append(instruction)
+        self._sizes = {each.name: each.size for each in self._instructions()}
 
     def _instructions(self):
         return [each for computation in self._computations.values() for each in computation]
@@ -85,9 +104,37 @@ class Program:
             if each.opcode == "while":
                 cost = cost.plus(self._turn(each), each.trips() or 1)
             elif each.opcode == "conditional":
-                cost = cost.plus(max(map(self._cost, each.branches()))).plus(Cost(waits=1))
+                dearest = map(max, zip(*map(self._cost, each.branches()), strict=True))
+                cost = cost.plus(Cost(*dearest)).plus(Cost(waits=1))
             elif each.opcode == "call":
                 cost = cost.plus(self._cost(*each.callees("to_apply")))
             elif each.opcode not in _BOOKKEEPING and not each.opcode.endswith("-done"):
-                cost = cost.plus(Cost(launches=1))
+                cost = cost.plus(Cost(launches=1, traffic=self._traffic(each)))
         return cost
+
+    def _traffic(self, launch):
+        """An operand that is only sliced counts for its slices, and an update in place for what changes."""
+        if not (callees := launch.callees("calls")):
+            return launch.size + sum(self._sizes[name] for name in launch.operands)
+        body = self._computations[callees[0]]
+        if len(inner := [each for each in body if each.opcode != "parameter"]) == 1 and inner[0].callees(
+            "calls"
+        ):
+            return self._traffic(inner[0])
+
+        def read(parameter, user):
+            if user.operands[0] != parameter.name:
+                return parameter.size
+            return {"dynamic-update-slice": 0, **dict.fromkeys(_PARTIAL_READS, user.size)}.get(
+                user.opcode, parameter.size
+            )
+
+        reads = (
+            min(each.size, sum(read(each, user) for user in body if each.name in user.operands))
+            for each in body
+            if each.opcode == "parameter"
+        )
+        root = body[-1]
+        return sum(reads) + (
+            self._sizes[root.operands[1]] if root.opcode == "dynamic-update-slice" else root.size
+        )

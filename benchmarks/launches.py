@@ -56,7 +56,8 @@ def for_h100(function, arguments):
 
 def _span(values):
     least, most = min(values), max(values)
-    return f"{least:.3g}" if least == most else f"{least:.3g} to {most:.3g}"
+    ends = [f"{value:,.0f}" if value >= 100 else f"{value:.3g}" for value in (least, most)]
+    return " to ".join(dict.fromkeys(ends))
 
 
 def measure(name, with_h100):
@@ -65,9 +66,15 @@ def measure(name, with_h100):
     if with_h100:
         compiled = for_h100(function, arguments)
         program = Program(compiled.as_text())
-        launches, waits = zip(*program.sweeps(), strict=True)
+        launches, waits, traffic = zip(*program.sweeps(), strict=True)
         scratch = compiled.memory_analysis().temp_size_in_bytes / 1e6
-        cells += [program.fusions(), _span(launches), _span(waits), f"{scratch:.0f}"]
+        cells += [
+            program.fusions(),
+            _span(launches),
+            _span(waits),
+            _span([each / 1e6 for each in traffic]),
+            f"{scratch:.0f}",
+        ]
     print(*cells, sep="  ", flush=True)
     return cells
 
@@ -86,6 +93,7 @@ def main():
         "H100 fusions",
         "Launches in a sweep",
         "Waits in a sweep",
+        "MB moved in a sweep",
         "Scratch MB",
     ]
     text = f"{setting('jax')}.\n\n{table(header[: len(lines[0])], lines)}"
