@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from ..._jax import control
+from ..._jax import control, hardware
 from ..._jax.batching import batch_max
 from ..._jax.module import Module
 from ..._numerics.arrays import Count, Scalar, Vector, dot
