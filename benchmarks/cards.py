@@ -22,9 +22,10 @@ from .launches import for_h100
 from .programs import PROGRAMS
 
 CARDS = {"A100": 80, "H100": 90}
-AXES = 3, 8, 64, 200  # differences; products that skip blocks; one chunk of axes; several
-CHANNELS = 0, 1, 4, 65
+AXES = 3, 8, 32, 64, 200  # differences; products that skip blocks; one chunk of axes, twice; several
+CHANNELS = 0, 1, 4, 32, 65
 _MOST_SHARED = 99 * 2**10  # bytes on the chip, of the smallest card that the kernel serves
+_AS_JAX_TRITON = {"enable_fp_fusion": True}
 _TYPES = {"float32": "*fp32", "float16": "*fp16", "int8": "*i8"}
 
 
@@ -56,7 +57,7 @@ def resources(types, constants, capability):
     signature = dict(itertools.zip_longest(kernel.arg_names, types, fillvalue="constexpr"))
     aligned = {(index,): [["tt.divisibility", 16]] for index, each in enumerate(types) if each != "i32"}
     source = triton.compiler.ASTSource(kernel, signature, constants, aligned)
-    compiled = triton.compile(source, GPUTarget("cuda", capability, 32), options)
+    compiled = triton.compile(source, GPUTarget("cuda", capability, 32), options | _AS_JAX_TRITON)
     with tempfile.NamedTemporaryFile() as file:
         file.write(compiled.asm["cubin"])
         file.flush()

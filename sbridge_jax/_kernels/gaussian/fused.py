@@ -47,7 +47,7 @@ def _capability() -> int:
 
 
 class Tuning(NamedTuple):
-    """The kernel's own constants, as measured on an H100. None needs over the 99 kB of smaller cards."""
+    """The kernel's own constants. None spills a register, or needs over the 99 kB of smaller cards."""
 
     CHANNELS: int  # columns of values that a program takes
     CHUNK: int  # axes in one product, or 0 for none
@@ -59,12 +59,13 @@ class Tuning(NamedTuple):
     @staticmethod
     def of(axes: int, channels: int) -> "Tuning":
         channels = channels if channels <= 1 else _side(channels, most=64)
+        # Four warps take fewer turns at a tile, where their registers hold it.
         if axes <= FEW_AXES:
-            return Tuning(channels, 0, 32, 0, num_warps=4, num_stages=1)
+            return Tuning(channels, 0, 32, 0, num_warps=4 if channels <= 32 else 8, num_stages=1)
         chunk = _side(axes, most=64) if axes <= 64 else 32
         if channels <= 1:
-            return Tuning(channels, chunk, 32, 64, num_warps=4, num_stages=3)
-        return Tuning(channels, chunk, 16, 32, num_warps=8, num_stages=2)
+            return Tuning(channels, chunk, 32, 64, num_warps=8, num_stages=3)
+        return Tuning(channels, chunk, 16, 32, num_warps=4 if channels <= 16 else 8, num_stages=2)
 
 
 def _side(size: int, most: int) -> int:
