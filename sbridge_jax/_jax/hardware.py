@@ -33,7 +33,7 @@ ACCELERATOR = Sizes(
 )
 
 # A sweep of up to this many terms takes no more than a few waits, so several run between two tests.
-_BRIEF_TERMS = 2**26
+_BRIEF_TERMS = 2**27
 _INNER_ITERATIONS = 4  # half of these are wasted at the end of each stage
 
 

@@ -93,7 +93,7 @@ def test_each_form_of_a_streamed_sweep(streaming, dimension, sizes):
     x, y = (rng.normal(size=(n, dimension)) + 9 * (np.arange(n) % 10)[:, None] for n in sizes)
     solve = jax.jit(lambda y, b, epsilon: sb.solve([sb.Cloud(x), sb.Cloud(y, b)], sb.Brownian(epsilon)))
     b = np.float32(np.arange(len(y)) > 0)
-    # Narrow strips, whole ones, and with far padding differences in place of a product.
+    # Strips that skip blocks, whole ones, and with far padding differences in place of a product.
     for padding, epsilon in (0, 2.0), (0, 500.0), (1e5, 2.0):
         y[0] = padding
         assert_solves(solve(y, b, epsilon), action(x, y), np.ones(len(x)), b, epsilon)

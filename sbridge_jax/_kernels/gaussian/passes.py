@@ -36,6 +36,7 @@ Counts = tuple[int, int]  # of blocks on the output's axis and on the input's
 
 
 _FEWEST_LINES = 32  # in a tile, for its products to be quick
+_FUSED_TILES = 8  # taken as one. Even if they were stored, they would fill no more than a streamed strip
 _UNCUT_TILES = 4  # lines that fill no more than this many do not repay another loop
 
 
@@ -86,9 +87,14 @@ def _half_width(axis: Axis, count: int) -> Scalar:
     return largest(jnp.abs(blocks[:, -1] - blocks[:, 0])) / 2
 
 
-@functools.partial(jax.jit, static_argnames="options")
-def gaussian_pass(values: Lines, x: Axis, y: Axis, shifts: Axis | None, options: tuple[Counts, ...]) -> Lines:
+@functools.partial(jax.jit, static_argnames=("options", "in_loop"))
+def gaussian_pass(
+    values: Lines, x: Axis, y: Axis, shifts: Axis | None, options: tuple[Counts, ...], in_loop: bool = False
+) -> Lines:
     """The pass with y + shift on each line, by the first exact one of `options`."""
+    if in_loop and hardware.sizes().waits_for_host and options == ((max(len(x), len(y)),) * 2,):
+        # With no derivative to keep them for, an accelerator stores no terms. A tile takes five launches.
+        return _log_sum_exp(values, x, y, shifts, _FUSED_TILES)
     if len(options) == 1:
         return _blocked_pass(options[0], values, x, y, shifts)
     # Without the checkpoint a derivative would reserve the residuals of every branch.
@@ -115,13 +121,13 @@ def in_runs(axis: Axis, length: int) -> Float[Array, "blocks length"]:
     return jnp.concatenate([axis, jnp.broadcast_to(axis[-1], -len(axis) % length)]).reshape(-1, length)
 
 
-def _log_sum_exp(values: Lines, x: Axis, y: Axis, shifts: Axis | None) -> Lines:
+def _log_sum_exp(values: Lines, x: Axis, y: Axis, shifts: Axis | None, tiles: int = 1) -> Lines:
     shift = 0 if shifts is None else shifts[None, None]
 
     def at(x: Axis) -> Lines:
         return _log_sum(values[None] - (x[:, None, None] - y[None, :, None] - shift) ** 2 / 2)
 
-    return map_tiles(at, x, values.size)
+    return map_tiles(at, x, -(-values.size // tiles))
 
 
 def _log_sum(terms: Array, factors: Array | int = 1) -> Array:

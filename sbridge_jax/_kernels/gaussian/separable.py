@@ -259,7 +259,8 @@ def _counts(x: Axis, y: Axis, block: int) -> Counts:
 
 def _exact_pass(blocks: Sequence[int], fold: bool = False) -> Pass:
     def on_lines(values: Lines, x: Axis, y: Axis) -> Lines:
-        return gaussian_pass(values, x, y, None, tuple(sorted({_counts(x, y, block) for block in blocks})))
+        options = tuple(sorted({_counts(x, y, block) for block in blocks}))
+        return gaussian_pass(values, x, y, None, options, in_loop=fold)
 
     def one_pass(values: Vector, along: _Along) -> Vector:
         x, y, _ = along
