@@ -105,6 +105,12 @@ class InertialBridge(Bridge):
     def log_factors_at(self, t: Any, points: Any) -> Any:
         raise ValueError(_NO_FACTORS)
 
+    def _timeline(self) -> Timeline:
+        intervals = self.intervals.map_stacks(
+            lambda stack: stack._replace(law=stack.law.sharing(self.hidden))
+        )
+        return super()._timeline()._replace(intervals=intervals)
+
     def _cross_entropy(self) -> Scalar:
         raise ValueError("NoDrift needs a Markov reference. For an inertial one use Holdout or Flows.")
 

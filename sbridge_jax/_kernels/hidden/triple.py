@@ -14,9 +14,10 @@ from ..._numerics.logs import log_mass
 from ..._numerics.sampling import inverse_cdf
 from ..._numerics.tiles import map_tiles
 from ..base import Variants
-from ..dense import Dense
 from ..gaussian.entries import Points, by_differences
+from ..gaussian.tree import Order
 from .base import Message, States, Step
+from .products import log_product
 
 Features = Float[Array, "_ _ features"]
 
@@ -51,11 +52,12 @@ class Grouped(NamedTuple):
 
 
 class Triple(Step):
-    """The kernel exp(behind + ahead + across), each a function of two of the points. Applying it costs n³."""
+    """The kernel exp(behind + ahead + across), each a function of two of the points."""
 
     behind: Float[Array, "here before"]
     ahead: Float[Array, "after here"]
     across: Float[Array, "after before"]
+    order: Order | None = None  # of the points here, if the triples are enough to take by products
 
     @property
     def hidden_size(self) -> int:
@@ -68,16 +70,10 @@ class Triple(Step):
         return map_tiles(lambda tile: jax.vmap(function)(*tile), arrays, self.across.size + width)
 
     def forward(self, message: Message, weights: Vector, mass: Vector) -> Message:
-        across = Dense(self.across)
-        return (
-            self.ahead + self._each_here(lambda row: across.log_apply(row, weights), message + self.behind).T
-        )
+        return self.ahead + log_product(message + self.behind, self.across, weights, self.order).T
 
     def backward(self, message: Message, mass: Vector) -> Message:
-        across = Dense(self.across.T)
-        return self.behind + self._each_here(
-            lambda row: across.log_apply(row, mass), (message + self.ahead).T
-        )
+        return self.behind + log_product((message + self.ahead).T, self.across.T, mass, self.order)
 
     def _means(self, across: Array, logits: Array, features: Features, groups: Groups) -> Grouped:
         def mean(row: Vector, values: Array) -> tuple[Array, Array]:
@@ -102,7 +98,7 @@ class Triple(Step):
         return self._means(self.across.T, logits, features.swapaxes(0, 1), groups)
 
     def tempered(self, scale: Scalar) -> "Triple":
-        return jax.tree.map(lambda matrix: matrix / scale, self)
+        return Triple(self.behind / scale, self.ahead / scale, self.across / scale, self.order)
 
     def variants(self) -> Variants:
         return Variants.only(self)

@@ -137,6 +137,10 @@ class InertialLaw(SpatialLaw):
     def velocity_sums(self, moment: Moment) -> tuple[Position, Float[Array, "d d"]]:
         """The means of the velocity about the course, and of its outer square."""
 
+    def sharing(self, hidden: "Hidden") -> "InertialLaw":
+        """Ready to be read. A law that needs the whole chain is kept without it, or each would copy it."""
+        return self
+
     def log_phase_density(self, moment: Moment, points: Cloud, velocities: Float[Array, "k d"]) -> Vector:
         raise ValueError(NO_PHASE_SPACE)
 

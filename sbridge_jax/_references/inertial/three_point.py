@@ -16,8 +16,11 @@ from ..._inputs.limits import MAX_BYTES, TooLarge, check_memory
 from ..._inputs.snapshots import Snapshot
 from ..._inputs.times import Moment
 from ..._jax.alike import Tree, map_alike
+from ..._jax.eager import is_eager
 from ..._kernels.dense import Dense
 from ..._kernels.gaussian.entries import log_gaussian
+from ..._kernels.gaussian.tree import tree_order
+from ..._kernels.hidden.products import FEW_TERMS, TILE, share_term_by_term
 from ..._kernels.hidden.triple import LEAST_SHARE, Features, Grouped, Groups, Triple
 from ..._numerics.arrays import Scalar, Vector, dot, einsum
 from ..._numerics.logs import log_mass
@@ -26,10 +29,11 @@ from ..._solver.systems.marginals import Matched
 from ..._solver.systems.path import Path
 from ..base import Shape
 from . import splines
-from .base import Course, Frame, InertialLaw, Model, WithInertia
+from .base import Course, Frame, Hidden, InertialLaw, Model, WithInertia
 from .mixture import Mixture
 
-_COPIES = 4  # of each matrix over two snapshots, for each interval's law and for the loop
+_COPIES = 10  # of each matrix over two snapshots, in the result and in the loop
+_DEARER = 20  # is a term that is taken by itself than one in a product
 _MOST_WASTE = 2  # padding may multiply the triples of a step by this
 _FEW_TRIPLES = 2**20  # or make them this many, which take a few milliseconds
 _FEATURE_COPIES = 4  # of each feature of a pair, that a readout holds at once
@@ -48,7 +52,8 @@ class ThreePoint(WithInertia):
 
     Args:
         epsilon: the diffusion of the velocity, in length² per time³.
-        max_terms: the most triples of points that a sweep may visit. It holds only pairs.
+        max_terms: the most triples of points that a sweep may visit. It holds only pairs. Where ε is too
+            small for products of matrices, an eager solve counts a triple as 20.
         max_bytes: the most memory that a solve or a readout may need.
 
     >>> clouds = [sb.Cloud([-1.0, 1.0]), sb.Cloud([0.0]), sb.Cloud([-1.0, 1.0])]
@@ -61,22 +66,29 @@ class ThreePoint(WithInertia):
     max_terms: float | int = eqx.field(static=True)
     max_bytes: float | int = eqx.field(static=True)
 
-    def __init__(self, epsilon: Any, *, max_terms: Any = 5e10, max_bytes: Any = MAX_BYTES) -> None:
+    def __init__(self, epsilon: Any, *, max_terms: Any = 1e12, max_bytes: Any = MAX_BYTES) -> None:
         self.epsilon = as_parameter(epsilon, "epsilon")
         self.max_terms = max_terms
         self.max_bytes = max_bytes
 
     def choose_sizes(self, snapshots: Sequence[Snapshot], durations: Vector, spare: Any = None) -> None:
-        counts = [1, *(snapshot.mass.size for snapshot in snapshots)]
-        terms = sum(2 * i * j * k for i, j, k in zip(counts, counts[1:], counts[2:], strict=False))
+        counts = [snapshot.mass.size for snapshot in snapshots]
+        terms = 2.0 * sum(map(math.prod, zip(counts, counts[1:], counts[2:], strict=False)))
         if terms > self.max_terms:
             raise TooLarge(
                 f"A sweep would visit {terms:.2g} triples of points, more than max_terms = "
                 f"{self.max_terms:.2g}. Subsample, use sb.Inertial in 1 or 2 dimensions, or raise the limit."
             )
-        pairs = sum(counts[k] * other for k in range(1, len(counts)) for other in counts[k + 1 : k + 3])
-        copies = _COPIES * (len(snapshots) + 1)
-        check_memory(copies * float(pairs), self.epsilon.dtype, self.max_bytes, "Subsample")
+        pairs = sum(count * other for k, count in enumerate(counts) for other in counts[k + 1 : k + 3])
+        check_memory(_COPIES * float(pairs), self.epsilon.dtype, self.max_bytes, "Subsample")
+        if _DEARER * terms > self.max_terms and is_eager((snapshots, durations, self.epsilon)):
+            dear = _DEARER * float(_terms_one_by_one(snapshots, durations, self.epsilon))
+            if dear > self.max_terms:
+                raise TooLarge(
+                    "At so small an epsilon these clouds are too wide for products of matrices, and a sweep "
+                    f"would take as long as {dear:.2g} triples, more than max_terms = {self.max_terms:.2g}. "
+                    "Raise epsilon, subsample, or raise the limit."
+                )
 
     def padded(self, shape: Shape, padded: Shape) -> "ThreePoint | None":
         triples = float(max(padded)) ** 3
@@ -86,27 +98,53 @@ class ThreePoint(WithInertia):
         self, snapshots: Sequence[Snapshot], durations: Vector, sizes: Any
     ) -> tuple[Model, list[Fault]]:
         frame = Frame.of(snapshots, durations, self.epsilon)
-        points = [sites.points() for sites in frame.sites]
-        n, m = len(points[0]), len(points[1])
-        steps = [Triple(*(jnp.zeros(shape, durations.dtype) for shape in [(n, 1), (m, n), (m, 1)]))]
-        spreads = jnp.sqrt((durations[:-1] + durations[1:]) / 3)
-
-        def triple(item: tuple) -> Triple:
-            clouds, spread, first, second = item
-            # In distances between pairs, which for a likely path are small however wide the clouds are.
-            before, here, after = (x / (spread * jnp.sqrt(self.epsilon) * first) for x in clouds)
-            ratio = first / second
-            behind = (1 + ratio) * log_gaussian(here, before)
-            ahead = ratio * (1 + ratio) * log_gaussian(after, here)
-            return Triple(behind, ahead, -ratio * log_gaussian(after, before))
-
-        steps += map_alike(
-            triple, [(points[k : k + 3], spread, *durations[k : k + 2]) for k, spread in enumerate(spreads)]
+        n, m = (sites.size for sites in frame.sites[:2])
+        first = Triple(*(jnp.zeros(shape, durations.dtype) for shape in [(n, 1), (m, n), (m, 1)]))
+        rates = jnp.diff(jnp.eye(len(snapshots), dtype=durations.dtype), axis=0) / durations[:, None]
+        bending = jnp.diff(rates, axis=0) / _spreads(durations)[:, None]
+        chain = Path(
+            (first, *_triples(frame)), tuple(map(Matched, frame.masses)), jnp.zeros_like(self.epsilon)
         )
-        rates = jnp.diff(jnp.eye(len(points), dtype=durations.dtype), axis=0) / durations[:, None]
-        bending = jnp.diff(rates, axis=0) / spreads[:, None]
-        chain = Path(tuple(steps), tuple(map(Matched, frame.masses)), jnp.zeros_like(self.epsilon))
         return ThreePointModel(chain, frame, bending, self.max_bytes), []
+
+
+def _spreads(durations: Vector) -> Vector:
+    """Of the change of slope at each inner snapshot, where ε is 1."""
+    return jnp.sqrt((durations[:-1] + durations[1:]) / 3)
+
+
+def _triples(frame: Frame) -> list[Triple]:
+    def triple(item: tuple) -> Triple:
+        clouds, spread, first, second = item
+        # In distances between pairs, which for a likely path are small however wide the clouds are.
+        before, here, after = (x / (spread * jnp.sqrt(frame.epsilon) * first) for x in clouds)
+        ratio = first / second
+        behind = (1 + ratio) * log_gaussian(here, before)
+        ahead = ratio * (1 + ratio) * log_gaussian(after, here)
+        order = (
+            tree_order(here) if math.prod(map(len, clouds)) > FEW_TERMS and len(here) >= TILE // 4 else None
+        )
+        return Triple(behind, ahead, -ratio * log_gaussian(after, before), order)
+
+    points = [sites.points() for sites in frame.sites]
+    spreads = _spreads(frame.durations)
+    return list(
+        map_alike(
+            triple,
+            [(points[k : k + 3], spread, *frame.durations[k : k + 2]) for k, spread in enumerate(spreads)],
+        )
+    )
+
+
+@jax.jit
+def _terms_one_by_one(snapshots: Sequence[Snapshot], durations: Vector, epsilon: Scalar) -> Scalar:
+    """About how many of a sweep's terms no product can take."""
+    terms = jnp.zeros_like(epsilon)
+    for step in _triples(Frame.of(snapshots, durations, epsilon)):
+        for rows in step.behind, step.ahead.T:
+            share = 1.0 if step.order is None else share_term_by_term(rows, step.order)
+            terms += share * float(len(rows) * step.across.size)
+    return terms
 
 
 class ThreePointModel(Model):
@@ -116,14 +154,24 @@ class ThreePointModel(Model):
     max_bytes: float | int = eqx.field(static=True)
 
     def laws(self, factors: tuple[Factors, ...]) -> list[InertialLaw]:
-        return [ThreePointLaw(course, self, factors, k) for k, course in enumerate(self.frame.courses)]
+        return [ThreePointLaw(course, None, k) for k, course in enumerate(self.frame.courses)]
 
 
 class ThreePointLaw(InertialLaw):
     course: Course
-    model: ThreePointModel
-    factors: tuple[Factors, ...]
+    hidden: Any  # see `sharing`
     index: int = eqx.field(static=True)
+
+    def sharing(self, hidden: Hidden) -> "ThreePointLaw":
+        return ThreePointLaw(self.course, hidden, self.index)
+
+    @property
+    def model(self) -> ThreePointModel:
+        return self.hidden.model
+
+    @property
+    def factors(self) -> tuple[Factors, ...]:
+        return self.hidden.factors
 
     @property
     def epsilon(self) -> Scalar:
