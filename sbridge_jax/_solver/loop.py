@@ -240,7 +240,8 @@ class _Sweeps(NamedTuple):
                 )
 
             now = _Round(form, trial, trial.unpacked().potentials if measure else ())
-            if hardware.sizes().waits_for_host and self._batch_terms <= hardware.sizes().dense:
+            is_short = self._batch_terms <= hardware.sizes().dense
+            if hardware.sizes().waits_for_host and (is_short or len(forms) == 1):
                 tick, now = control.switch(form, [functools.partial(repeat, apply) for apply in forms], now)
             else:
                 # On a CPU or beside a long sweep, a branch is free and compiling is not.
