@@ -18,7 +18,10 @@ from ._references.diffusion.linear import OrnsteinUhlenbeck
 from ._references.gibbs import Gibbs
 from ._references.inertial.lattice import Inertial
 from ._references.inertial.three_point import ThreePoint
-from ._references.jump.chains import Jump, great_circle
+from ._references.jump.chains import Jump
+from ._references.jump.geography import great_circle
+from ._references.known import Known
+from ._references.log_linear import LogLinear
 from ._references.unbalanced.birth_death import BirthDeath
 from ._solve.solve import resolution, solve
 from ._solver.lbfgs import LBFGS
@@ -42,6 +45,8 @@ __all__ = [
     "Inertial",
     "InertialBridge",
     "Jump",
+    "Known",
+    "LogLinear",
     "NoDrift",
     "OrnsteinUhlenbeck",
     "Sinkhorn",

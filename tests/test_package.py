@@ -14,8 +14,8 @@ import sbridge_jax as sb
 ROOT = pathlib.Path(sb.__file__).parent
 NAMES = {
     sb: """BirthDeath Bridge BridgeError Brownian Cloud Fit Flows Gibbs Grid Holdout Inertial InertialBridge
-        Jump LBFGS NoDrift OrnsteinUhlenbeck Sinkhorn Soft Status ThreePoint datasets divergence fit
-        great_circle plot resolution solve""",
+        Jump Known LBFGS LogLinear NoDrift OrnsteinUhlenbeck Sinkhorn Soft Status ThreePoint datasets
+        divergence fit great_circle plot resolution solve""",
     sb.plot: "animation convergence densities flows likelihood moves paths phase_portrait plan",
     sb.datasets: "Counties Provinces Storms atlantic_storms canadian_migration two_suburbs us_counties",
 }

@@ -59,9 +59,14 @@ def _as_real(value: Any, name: str, masked: float | None) -> Any:
     return value if isinstance(value, jax.Array) and value.dtype.itemsize >= 4 else value.astype(float)
 
 
+def as_parameters(value: Any, name: str, masked: float | None = None) -> Array:
+    """Return a parameter of any shape. A Python number stays weak, so that the data choose the dtype."""
+    return as_array(float(value) if type(value) in (int, float) else as_float(value, name, masked))
+
+
 def as_parameter(value: Any, name: str) -> Scalar:
-    """Return a scalar parameter. A Python number stays weak, so that the data choose the dtype."""
-    parameter = as_array(float(value) if type(value) in (int, float) else as_float(value, name))
+    """Return a scalar parameter."""
+    parameter = as_parameters(value, name)
     if parameter.shape != ():
         raise ValueError(f"{name} must be a scalar, but has shape {parameter.shape}. Batch with jax.vmap.")
     return parameter

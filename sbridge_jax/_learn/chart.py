@@ -36,7 +36,8 @@ class Chart(Module):
             raise ValueError("where must select at least one floating-point leaf of the reference.")
         leaves = [jnp.asarray(leaf, dtype) if k in varied else leaf for k, leaf in enumerate(leaves)]
         positive = tuple(k in jax.tree.leaves(indices.positive()) for k in varied)
-        units = tuple(jnp.asarray(_size(leaves[k]) or 1, dtype) for k in varied)
+        typical = jax.tree.leaves(reference.typical())
+        units = tuple(jnp.asarray(_size(typical[k]) or 1, dtype) for k in varied)
         return Chart(jax.tree.unflatten(structure, leaves), units, varied, positive)
 
     @property
@@ -88,6 +89,6 @@ class Chart(Module):
         return jax.tree.unflatten(structure, leaves)
 
 
-def _size(leaf: Array) -> float:
+def _size(leaf: Any) -> float:
     finite = np.nan_to_num(np.asarray(leaf, float), posinf=0, neginf=0)
     return float(np.sqrt((finite**2).mean()))

@@ -20,6 +20,7 @@ from .._references.base import Reference
 from .._solve.problem import as_problem
 from .appraisal import appraise
 from .curvature import Curvature
+from .intervals import flow_intervals
 from .objective import Objective, pose
 from .search import Point, Search
 
@@ -95,6 +96,27 @@ class Fit(eqx.Module):
     def converged(self) -> bool:
         """Whether the fit found an optimum, and every scalar parameter is pinned down."""
         return self.status == Status.converged
+
+    def intervals(
+        self, bridge: Bridge | None = None, level: float = 0.9, *, i: int = 0, total: Any = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """For each cell of `bridge.plan(i)`, the least and the most people that may really have moved so.
+
+        They are learnt from how the fit's `Flows` scatter about their own plan, and so count chance,
+        clustered sampling and the misfit of the reference. Over the cells, a share `level` should be right.
+
+        Args:
+            bridge: one under the fitted reference, such as for a later year. By default the fit's own.
+            total: how many people it carries. By default its first snapshot's total, if the masses are whole.
+
+        >>> counts = np.array([[800, 150, 50], [160, 700, 140], [40, 170, 790]])
+        >>> line = sb.Gibbs([[0, 1, 2], [1, 0, 1], [2, 1, 0]])
+        >>> low, high = sb.fit([counts.sum(1), counts.sum(0)], line, sb.Flows(counts)).intervals()
+        >>> bool(low[0, 1] < 150 < high[0, 1] < 200)
+        True
+        """
+        bridge = self.bridge if bridge is None else bridge
+        return flow_intervals(self.bridge, self._optimum.objective.evidence, bridge, i, level, total)
 
     def curve(self, index: int = 0) -> Curve:
         """The log likelihood around the fit along parameter number `index`, with the others held still.

@@ -106,6 +106,10 @@ class Reference(Module):
         """The parameters that must stay positive."""
         return (self.learned(),)
 
+    def typical(self) -> "Reference":
+        """A copy whose parameters are of the size by which a fit should vary them."""
+        return self
+
     @abc.abstractmethod
     def checked(self) -> tuple["Reference", list[Fault]]:
         """The faults in the parameters, and a copy in which placeholders stand for the faulty ones."""

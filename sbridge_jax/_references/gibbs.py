@@ -83,7 +83,7 @@ class Gibbs(Markov):
             self.cost = jax.tree_util.Partial(cost) if jax.tree_util.all_leaves([cost]) else cost
         else:
             if is_sparse(cost):
-                self._pattern, cost = stored_entries(cost)
+                self._pattern, cost = stored_entries(cost, "Gibbs' cost", absent=np.inf)
             else:
                 cost = as_float(cost, "Gibbs' cost", masked=np.inf)
                 if cost.ndim != 2 or cost.size == 0:

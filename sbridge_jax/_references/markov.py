@@ -7,7 +7,8 @@ import equinox as eqx
 import jax.numpy as jnp
 
 from .._inputs.failures import Fault, Status
-from .._numerics.arrays import Scalar
+from .._kernels.base import Kernel
+from .._numerics.arrays import Scalar, Vector
 from .._numerics.reductions import total
 from .._solver.options import INFEASIBLE
 from .._solver.systems.base import Potentials
@@ -45,8 +46,10 @@ class Markov(Reference):
             interval = Interval(transition, Ends(f, g, a, b), Steady.of(system, *potentials))
             return Solved((interval,), cost, unbalanced=None, hidden=None)
 
-        unreached = ~jnp.concatenate([kernel.reaches(b), kernel.transpose().reaches(a)])
-        stranded = (unreached & (jnp.concatenate([a, b]) > 0)).any()
-        return Posed(
-            system, transition.temperature, [*faults, Fault(stranded, Status.infeasible, INFEASIBLE)], read
-        )
+        return Posed(system, transition.temperature, [*faults, stranded(kernel, a, b)], read)
+
+
+def stranded(kernel: Kernel, a: Vector, b: Vector) -> Fault:
+    """Whether some mass has no allowed move at all."""
+    unreached = ~jnp.concatenate([kernel.reaches(b), kernel.transpose().reaches(a)])
+    return Fault((unreached & (jnp.concatenate([a, b]) > 0)).any(), Status.infeasible, INFEASIBLE)

@@ -180,4 +180,4 @@ def test_refusals():
         with pytest.raises(ValueError, match="ThreePoint"):
             sb.solve(snapshots, reference)
     with pytest.raises(ValueError, match="max_terms"):
-        sb.solve([sb.Cloud(np.arange(5000))] * 3, sb.ThreePoint(1.0))
+        sb.solve([sb.Cloud(np.arange(10_000))] * 3, sb.ThreePoint(1.0))

@@ -8,14 +8,17 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Bool, Float
 from scipy.special import kl_div, ndtri, stdtrit
 
 from ..._bridge.base import Bridge
 from ..._inputs.conversion import as_float
 from ..._jax.eager import as_array
+from ..._jax.module import replaced
 from ..._numerics.arrays import Scalar, Vector
 from ..._numerics.logs import LOG_ZERO
+from ..._numerics.poisson import MOST_BELOW, log_series_below
 from ..._solve.problem import Problem
 from .base import Appraisal, Evidence, Optimum, chance_deviance, count
 
@@ -26,6 +29,12 @@ _NUDGE = 0.01  # of a coordinate, for the slope of the log plan
 _MOST_LEVERAGE = 0.8  # of a cell. One that is fitted almost exactly has no residual to go by
 _LEAST_FREEDOM = 3  # the scatter is also estimated from the smaller cells
 
+_DIGITS = 3  # of a count, after the point. The rest is the rounding of its share
+
+_NOT_WHOLE = (
+    "With `below`, the flows need their stayers on the diagonal, and the snapshots must count everyone in "
+    "the same units."
+)
 _NO_STAYERS = (
     "The flows count only those who moved, and the snapshots do not tell how many stayed. Give the whole "
     "populations as the snapshots, in the units of the flows, or forbid staying with inf on the diagonal "
@@ -45,6 +54,8 @@ class Flows(Evidence):
             and the rest of each snapshot's count are taken to have stayed.
         i: the snapshot that they started from.
         size: the number of independent observations. By default the total, if the counts are whole.
+        below: if unknown cells were suppressed for being small, the count that they are under. The snapshots
+            must then be the whole populations, in the units of the counts.
 
     >>> counts = np.array([[80, 20], [20, 80]])
     >>> found = sb.fit([counts.sum(1), counts.sum(0)], sb.Gibbs([[0, 1], [1, 0]]), sb.Flows(counts))
@@ -58,8 +69,9 @@ class Flows(Evidence):
     total: np.ndarray
     size: np.ndarray
     i: int = eqx.field(static=True)
+    below: int | None = eqx.field(static=True)
 
-    def __init__(self, counts: Any, i: int = 0, *, size: Any = None) -> None:
+    def __init__(self, counts: Any, i: int = 0, *, size: Any = None, below: Any = None) -> None:
         counts = np.asarray(as_float(counts, "Flows' counts", masked=math.nan), float)
         if counts.ndim != 2:
             raise ValueError(f"Flows' counts must be a matrix, but have shape {counts.shape}.")
@@ -73,6 +85,11 @@ class Flows(Evidence):
         self.total = np.array(counts.sum())
         self.size = np.array(count(counts, size))
         self.i = operator.index(i)
+        if below is not None and not (below in range(1, MOST_BELOW + 1) and size is None and self.size > 0):
+            raise ValueError(
+                f"below must be a whole number from 1 to {MOST_BELOW}, and the counts whole, with no size."
+            )
+        self.below = None if below is None or known.all() else int(below)
 
     def _masses(self, problem: Problem) -> list[np.ndarray]:
         if not -len(problem.snapshots) < self.i < len(problem.snapshots) - 1:
@@ -101,6 +118,10 @@ class Flows(Evidence):
 
     def beside(self, problem: Problem) -> "Flows":
         before, after = self._masses(problem)
+        if self.below is not None:
+            if self._movers_alone(problem) or before.sum() < (1 - _SAME_SHARE) * self.total:
+                raise ValueError(_NOT_WHOLE)
+            return replaced(self, rest=jnp.asarray(before.sum() / self.total - 1, self.shares.dtype))
         if not self._movers_alone(problem):
             return self
         known = ~np.eye(len(before), dtype=bool) & (True if self.known is None else np.asarray(self.known))
@@ -121,6 +142,9 @@ class Flows(Evidence):
         if self.known is None:
             return shares, logs
         known = self.known.ravel()
+        if self.below is not None:
+            # Each is given its mean, given that it was suppressed. The gradient is then that of the loss.
+            return shares + jax.grad(self._suppressed)(lax.stop_gradient(logs)), logs
 
         def log_total(cells: Array) -> Scalar:
             return jax.nn.logsumexp(jnp.where(cells & (logs > LOG_ZERO), logs, LOG_ZERO))
@@ -134,9 +158,31 @@ class Flows(Evidence):
         rest = jnp.where(stayed > LOG_ZERO / 2, self.rest.astype(logs.dtype), 0)  # staying may be forbidden
         return jnp.append(shares, rest), jnp.append(seen, stayed)
 
+    def _suppressed(self, logs: Vector) -> Scalar:
+        """What the suppressed cells add to the log likelihood of one observation."""
+        assert self.known is not None and self.rest is not None and self.below is not None
+        total = jnp.asarray(self.total, logs.dtype)
+        log_means = jnp.maximum(logs, LOG_ZERO) + jnp.log(total * (1 + self.rest))
+        return jnp.where(self.known.ravel(), 0, log_series_below(self.below, log_means)).sum() / total
+
     def loss(self, bridge: Bridge) -> Scalar:
-        shares, logs = self._cells(bridge)
-        return -(shares * jnp.where(shares > 0, logs, 0)).sum()
+        shares, logs = (self if self.below is None else replaced(self, known=None))._cells(bridge)
+        seen = -(shares * jnp.where(shares > 0, logs, 0)).sum()
+        return seen if self.below is None else seen - self._suppressed(logs)
+
+    def against(self, bridge: Bridge) -> tuple[np.ndarray, np.ndarray]:
+        """The counts, with NaN where they tell nothing of their scatter, and their means under a bridge."""
+        counts, plan = self._counts().round(_DIGITS), np.asarray(bridge.plan(self.i), float)
+        known = np.ones(plan.shape, bool) if self.known is None else np.asarray(self.known)
+        if self.rest is None:
+            return np.where(known, counts, np.nan), plan * (self.total / plan[known].sum())
+        means = plan * (self.total * (1 + float(self.rest)) / plan.sum())
+        if self.below is not None:
+            # Where the mean is small, only the counts that came out large are seen.
+            return np.where(means > 2 * self.below, np.where(known, counts, self.below / 2), np.nan), means
+        counts = np.where(known, counts, np.nan)
+        np.fill_diagonal(counts, means.sum(axis=1) - np.nansum(counts, axis=1))
+        return counts, means
 
     def sample_size(self, problem: Problem) -> float:
         return float(self.size)
@@ -145,6 +191,8 @@ class Flows(Evidence):
         counts = self._counts()
         margins = counts.sum(axis=1), counts.sum(axis=0)
         pairs = zip(self._masses(optimum.problem), margins, strict=True)
+        if self.below is not None:
+            return self._appraise_suppressed(optimum)
         own_margins = all(np.abs(m / m.sum() - sums / self.total).sum() < _SAME_SHARE for m, sums in pairs)
         # The number who stay then shows only in the net flows, and only if the model is right in every cell.
         blind = self.rest is None and self._movers_alone(optimum.problem)
@@ -168,6 +216,12 @@ class Flows(Evidence):
         variance = np.maximum(alike, self._sandwich(optimum, shares, means))
         return Appraisal(np.maximum(variance - poisson, 0))
 
+    def _appraise_suppressed(self, optimum: Optimum) -> Appraisal:
+        """The cells that are seen were chosen by their size, so their deviance is no test of the model."""
+        shares, logs = (np.asarray(part, float) for part in self._cells(optimum.bridge))
+        variance = self._sandwich(optimum, shares, shares.sum() * np.exp(logs))
+        return Appraisal(np.maximum(variance - np.diag(optimum.response) / self.size, 0))
+
     def _sandwich(self, optimum: Optimum, shares: np.ndarray, means: np.ndarray) -> np.ndarray:
         """The variance of the fit if each cell scatters by itself, as the residuals show."""
 
@@ -181,7 +235,7 @@ class Flows(Evidence):
         # Stayers are what is left over, and have no scatter of their own.
         leverages = np.pad(leverages, (0, len(means) - len(leverages)), constant_values=1)
         free = (leverages < _MOST_LEVERAGE) & (shares > 0) & (means > 0)
-        if self.rest is not None:
+        if len(means) > self.shares.size:
             leverages[-1] = 0
         leverages += means * (slopes @ optimum.own_response * slopes).sum(axis=1)
         slack = 1 - leverages.clip(max=_MOST_LEVERAGE)

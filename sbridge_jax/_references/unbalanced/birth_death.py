@@ -3,13 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float
 
-from ..._inputs.conversion import as_float, as_parameter, is_finite, repair
+from ..._inputs.conversion import as_parameters, is_finite, repair
 from ..._inputs.failures import Fault, Status
 from ..._inputs.snapshots import Cloud, Snapshot
-from ..._jax.eager import as_array, seen
+from ..._jax.eager import seen
 from ..._jax.module import replaced
 from ..._kernels.base import Summary
 from ..._numerics.arrays import Scalar, Vector, dot
@@ -39,10 +41,11 @@ class BirthDeath(Reference):
 
     Args:
         motion: any reference but an inertial one.
-        births, deaths: rates per member and per time.
+        births, deaths: rates per member and per time: numbers, or one for each site of the earlier snapshot.
         birthplaces: where the newborn are found, for each site of the later snapshot or as one number:
             weights for cells and states, and a probability density for a `Cloud`. By default they are spread
-            evenly over the grid, the states, or the box that holds both clouds.
+            evenly over the grid, the states, or the box that holds both clouds. Under rates for each site,
+            between the same cells or states, they are found where their parents started.
 
     >>> before, after = sb.Cloud([0.0, 5.0, 9.0]), sb.Cloud([0.1, 9.1])
     >>> bridge = sb.solve([before, after], sb.BirthDeath(sb.Brownian(0.1), births=0.01, deaths=0.1))
@@ -51,28 +54,27 @@ class BirthDeath(Reference):
     """
 
     motion: Markov
-    births: Scalar
-    deaths: Scalar
+    births: Float[Array, "..."]
+    deaths: Float[Array, "..."]
     birthplaces: Float[Array, "..."] | None
 
     def __init__(self, motion: Any, births: Any, deaths: Any, *, birthplaces: Any = None) -> None:
         if not isinstance(motion, Markov):
             raise TypeError(f"motion must be a process such as sb.Brownian, not {type(motion).__name__}.")
         self.motion = motion
-        self.births, self.deaths = as_parameter(births, "births"), as_parameter(deaths, "deaths")
-        if birthplaces is not None:
-            number = type(birthplaces) in (int, float)
-            name = "birthplaces"
-            birthplaces = (
-                as_parameter(birthplaces, name) if number else as_float(birthplaces, name, masked=0.0)
-            )
-        self.birthplaces = None if birthplaces is None else as_array(birthplaces)
+        self.births, self.deaths = as_parameters(births, "births"), as_parameters(deaths, "deaths")
+        self.birthplaces = (
+            None if birthplaces is None else as_parameters(birthplaces, "birthplaces", masked=0.0)
+        )
 
     def learned(self) -> Any:
         return self.motion.learned(), self.births, self.deaths
 
     def positive(self) -> tuple[Any, ...]:
         return self.motion.positive(), self.births, self.deaths, self.birthplaces
+
+    def typical(self) -> "BirthDeath":
+        return replaced(self, motion=self.motion.typical())
 
     @property
     def has_sizes(self) -> bool:
@@ -101,7 +103,9 @@ class BirthDeath(Reference):
 
     def padded(self, shape: Shape, padded: Shape) -> "BirthDeath | None":
         # A motion that has to be padded itself is over states, and the newborn would be spread over them all.
-        anywhere = self.birthplaces is None or not self.birthplaces.ndim
+        anywhere = not any(
+            each.ndim for each in jax.tree.leaves((self.births, self.deaths, self.birthplaces))
+        )
         return self if anywhere and self.motion.padded(shape, padded) is self.motion else None
 
     def pose(self, segment: Segment) -> Posed:
@@ -113,22 +117,30 @@ class BirthDeath(Reference):
         growth = end.mass.sum() / size
         a = start.probabilities()
         b = end.probabilities() * growth
-        dying, breeding = self.deaths * segment.durations[0], self.births * segment.durations[0]
+        dying, breeding = (
+            _by_site(self, name, start) * segment.durations[0] for name in ("deaths", "births")
+        )
+        # The newborn are expected to be `newborn` times exp(`top`), which might overflow.
+        fertility, log_growth = -jnp.expm1(-breeding), breeding - dying
+        top = lax.stop_gradient(log_growth.max())
+        offspring = fertility * jnp.exp(log_growth - top)
+        newborn = dot(a, offspring) if offspring.ndim else offspring
+        parents = jnp.where(newborn > 0, a * offspring, a) if offspring.ndim else None
 
         log_totals = transition.log_totals(end)[0]
-        log_birthplaces, no_volume = self._log_birthplaces(transition, start, end)
+        log_birthplaces, no_volume = self._log_birthplaces(transition, start, end, parents)
         rows = transition.offsets[0] / epsilon + log_totals + dying
         columns = transition.offsets[1] / epsilon
         deaths = Leak(a, -jnp.expm1(-dying), rows, kernel.reaches(b).astype(a.dtype))
-        arrivals = columns + log_birthplaces + breeding - dying
-        births = Leak(b, -jnp.expm1(-breeding), arrivals, kernel.transpose().reaches(a).astype(a.dtype))
+        arrivals = columns + log_birthplaces + top
+        births = Leak(b, newborn, arrivals, kernel.transpose().reaches(a).astype(a.dtype))
 
         summary = _with_leaks(kernel.summary(a, b / b.sum()), (deaths, births))
         system = transition.pair((deaths, births), summary, segment.shared)
 
         def read(system: Pair, potentials: Potentials, optimum: Scalar) -> Solved:
             f, g = system.whole(potentials)
-            divergence = optimum + dot(a, rows) + dot(b, columns) + jnp.exp(-dying) * jnp.expm1(breeding)
+            divergence = optimum + dot(a, rows) + dot(b, columns) + newborn * jnp.exp(top)
             leaving = floored_tilt(a, f + kernel.log_apply(g, b))
             arriving = floored_tilt(b, g + kernel.transpose().log_apply(f, a))
             left, right = deaths.reached * tilted(a, leaving), births.reached * tilted(b, arriving)
@@ -145,9 +157,9 @@ class BirthDeath(Reference):
             cost = size * epsilon * (divergence - (a * log_totals).sum())
             return Solved((Interval(transition, ends),), cost, unbalanced, hidden=None)
 
-        impossible = (dying == 0) & (growth < 1 - _STEADY) | (breeding == 0) & (growth > 1 + _STEADY)
+        impossible = (dying == 0).all() & (growth < 1 - _STEADY) | (newborn == 0) & (growth > 1 + _STEADY)
         stranded = [
-            (leak.rate == 0) & ((leak.reached == 0) & (leak.mass > 0)).any() for leak in (deaths, births)
+            ((leak.rate == 0) & (leak.reached == 0) & (leak.mass > 0)).any() for leak in (deaths, births)
         ]
         faults += [
             no_volume,
@@ -157,7 +169,7 @@ class BirthDeath(Reference):
         return Posed(system, transition.temperature, faults, read)
 
     def _log_birthplaces(
-        self, transition: Transition, start: Snapshot, end: Snapshot
+        self, transition: Transition, start: Snapshot, end: Snapshot, parents: Vector | None
     ) -> tuple[Vector, Fault]:
         """Their density, in the same units as the motion's."""
         given = self.birthplaces
@@ -168,7 +180,10 @@ class BirthDeath(Reference):
         weights = None if given is None else jnp.broadcast_to(given, end.mass.shape).ravel()
         if not isinstance(viewed := transition.view(end), Cloud):
             log_volumes = viewed.log_volumes()
-            weights = jnp.exp(log_volumes - log_volumes.max()) if weights is None else weights
+            if weights is None:
+                at_home = parents is not None and start.mass.shape == end.mass.shape
+                weights = parents if at_home else jnp.exp(log_volumes - log_volumes.max())
+            assert weights is not None
             logs = log_mass(weights / weights.sum()) - log_volumes
             spread = jnp.isfinite(log_volumes).all() & (weights.sum() > 0)
         elif weights is None:
@@ -182,6 +197,13 @@ class BirthDeath(Reference):
             "The newborn have no volume to appear in. Give BirthDeath `birthplaces`, or wider snapshots."
         )
         return jnp.where(spread, logs, 0), Fault(~spread, Status.invalid_reference, message)
+
+
+def _by_site(reference: BirthDeath, name: str, start: Snapshot) -> Array:
+    rate = getattr(reference, name)
+    if rate.shape not in [(), start.mass.shape]:
+        raise ValueError(f"{name} has shape {rate.shape}, but a snapshot's mass has {start.mass.shape}.")
+    return rate.ravel() if rate.ndim else rate
 
 
 def _with_leaks(summary: Summary, leaks: Sequence[Leak]) -> Summary:

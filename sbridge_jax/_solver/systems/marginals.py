@@ -158,7 +158,7 @@ class Leak(Marginal):
     """Each site's sum has one more term, rate · exp(log_weight): mass that vanishes there, or appears."""
 
     mass: Vector
-    rate: Scalar  # may be zero, and have a derivative
+    rate: Scalar | Vector  # may be zero, and have a derivative
     log_weight: Vector
     reached: Vector  # positive where the sum has any term of its own
     closed: ClassVar[bool] = False
@@ -174,7 +174,7 @@ class Leak(Marginal):
 
     def prox(self, log_sums: Vector) -> Answer:
         potential = -self._with_leak(log_sums, 0)
-        return Answer(potential, jnp.minimum(potential + log_sums, 0), jnp.zeros_like(self.rate))
+        return Answer(potential, jnp.minimum(potential + log_sums, 0), jnp.zeros((), potential.dtype))
 
     def target(self, potential: Vector) -> Target:
         unit = unit_mass(self.rate)
