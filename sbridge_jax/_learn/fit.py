@@ -269,7 +269,9 @@ def _first_point(search: Search, objective: Objective) -> Point:
     point = Point(start, math.inf, start, blank)
     scanner = search._replace(evaluate=functools.partial(search.evaluate, slope=objective.compiled_once))
     for axis in np.flatnonzero(search.logarithmic & objective.chart.scalar):
-        point = scanner.scan(point.coordinates, point.warm, int(axis))
+        point = scanner.scan(
+            point.coordinates, point.warm, int(axis), objective.problem.reference.dearer_when_fast
+        )
     if not objective.compiled_once or point.loss == math.inf:
         point = search.evaluate(start if point.loss == math.inf else point.coordinates, point.warm)
     if point.loss < math.inf:

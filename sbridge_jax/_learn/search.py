@@ -10,6 +10,7 @@ import optax
 
 _SCAN_FACTOR = math.log(4)
 _SCAN_NEAR = 4
+_SCAN_LOW = -2
 _SCAN_FAR = 20
 _LONGEST_LOG_MOVE = 2.0
 _WINDOW, _LEAST_GAIN = 20, 1e-3  # over this many steps, in nats for each observation
@@ -36,18 +37,20 @@ class Search(NamedTuple):
     def _noise(self, point: Point) -> float:
         return self.eps**0.7 * (1 + abs(point.loss))
 
-    def scan(self, start: np.ndarray, warm: Any, axis: int) -> Point:
+    def scan(self, start: np.ndarray, warm: Any, axis: int, from_below: bool) -> Point:
         """Roughly the best value of one logarithmic coordinate.
 
         Far from its optimum a likelihood is flat, and at small epsilon also rough, so slopes cannot be
         trusted there. Coming down from above meets the smooth optimum first, and warms each solve.
+        Where large values are the dear ones, the scan starts `from_below` and climbs.
         """
 
         def at(rung: int, warm: Any) -> Point:
             return self.evaluate(start + rung * _SCAN_FACTOR * (np.arange(len(start)) == axis), warm)
 
-        best = top = last = at(_SCAN_NEAR, warm)
-        for rung in range(_SCAN_NEAR - 1, -_SCAN_FAR, -1):
+        first = _SCAN_LOW if from_below else _SCAN_NEAR
+        best = top = last = at(first, warm)
+        for rung in range(first - 1, -_SCAN_FAR, -1):
             last = at(rung, last.warm)
             gain = best.loss - last.loss
             best = last if gain > 0 else best
@@ -55,7 +58,7 @@ class Search(NamedTuple):
                 break
             if last.loss == math.inf and rung <= -_SCAN_NEAR:
                 break
-        for rung in range(_SCAN_NEAR + 1, _SCAN_FAR) if best is top else ():
+        for rung in range(first + 1, _SCAN_FAR) if best is top else ():
             last = at(rung, best.warm)
             if best.loss < math.inf and last.loss > best.loss - self._noise(best):
                 break

@@ -106,6 +106,11 @@ class Reference(Module):
         """The parameters that must stay positive."""
         return (self.learned(),)
 
+    @property
+    def dearer_when_fast(self) -> bool:
+        """Whether a fit should keep away from large rates, at which each solve takes far longer."""
+        return False
+
     def typical(self) -> "Reference":
         """A copy whose parameters are of the size by which a fit should vary them."""
         return self

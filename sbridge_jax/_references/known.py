@@ -75,6 +75,10 @@ class Known(Reference):
     def positive(self) -> tuple[Any, ...]:
         return self.motion.positive()
 
+    @property
+    def dearer_when_fast(self) -> bool:
+        return self.motion.dearer_when_fast
+
     def typical(self) -> "Known":
         return replaced(self, motion=self.motion.typical())
 

@@ -30,7 +30,7 @@ Rate = Float[Array, "..."]  # one number, or one for each state
 MAX_STATES = 4096
 MAX_JUMPS = 100
 
-_FEW_STATES = 256  # a sparse chain of so few is quicker as a matrix, and then takes any number of jumps
+_FEW_STATES = 256  # a chain of so few is quick as a matrix, however many jumps it makes
 
 _NO_CHAIN = (
     "No chain in continuous time gives these counts: too few stay. Put the stayers on the diagonal or give "
@@ -49,7 +49,16 @@ class Jumping(Markov):
     def matrix(self) -> Square:
         """The rate of each jump, per time, with zeros on the diagonal."""
 
-    def _by_matrix(self, pair: Segment, states: int) -> tuple[JumpLaw, list[Fault]]:
+    @property
+    @abc.abstractmethod
+    def _states(self) -> int: ...
+
+    @property
+    def dearer_when_fast(self) -> bool:
+        return self._states > _FEW_STATES
+
+    def _by_matrix(self, pair: Segment) -> tuple[JumpLaw, list[Fault]]:
+        states = self._states
         _check_states(pair, states)
         if states > self.max_states:
             raise TooLarge(
@@ -242,7 +251,7 @@ class Jump(Jumping):
 
     def connect(self, pair: Segment, closed: bool) -> tuple[JumpLaw, list[Fault]]:
         if (pattern := self._pattern) is None or self._states <= min(_FEW_STATES, self.max_states):
-            return self._by_matrix(pair, self._states)
+            return self._by_matrix(pair)
         _check_states(pair, self._states)
         jumps = self._stored_rates(pattern) * pair.durations[0]
         kernel = Uniformised.of(pattern.rows, pattern.columns, jumps, self._states, self.max_jumps)
@@ -288,6 +297,10 @@ class Gravity(Jumping):
     sizes: Vector
     power: Scalar
 
+    @property
+    def _states(self) -> int:
+        return len(self.distances)
+
     def matrix(self) -> Square:
         joined = (_off_diagonal(self.distances, jnp.inf) < jnp.inf) & (self.sizes > 0)[None]
         log_sizes = jnp.log(jnp.where(self.sizes > 0, self.sizes, 1))
@@ -295,7 +308,7 @@ class Gravity(Jumping):
         return self.rate.reshape(-1, 1) * joined * jax.nn.softmax(jnp.where(joined, logits, -1e30), axis=1)
 
     def connect(self, pair: Segment, closed: bool) -> tuple[JumpLaw, list[Fault]]:
-        return self._by_matrix(pair, len(self.distances))
+        return self._by_matrix(pair)
 
     def learned(self) -> Any:
         return self.rate, self.power

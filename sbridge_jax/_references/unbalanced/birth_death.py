@@ -73,6 +73,10 @@ class BirthDeath(Reference):
     def positive(self) -> tuple[Any, ...]:
         return self.motion.positive(), self.births, self.deaths, self.birthplaces
 
+    @property
+    def dearer_when_fast(self) -> bool:
+        return self.motion.dearer_when_fast
+
     def typical(self) -> "BirthDeath":
         return replaced(self, motion=self.motion.typical())
 
