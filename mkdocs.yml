@@ -27,6 +27,7 @@ nav:
   - index.md
   - bridges.md
   - references.md
+  - migration.md
   - inertial.md
   - plotting.md
   - derivatives.md

@@ -1,6 +1,8 @@
 """The speed and reach of the inertial solvers. Run `python -m benchmarks.inertial`."""
 
 import functools
+import os
+import pathlib
 
 import numpy as np
 
@@ -57,6 +59,15 @@ def clouds():
     return _solving([sb.Cloud(rng.normal(size=(500, 50))) for _ in range(4)], sb.ThreePoint(10.0), tol=TOL)
 
 
+def cells(path):
+    """One call, since it takes minutes."""
+    import sbridge_jax as sb
+
+    data = np.load(path)
+    snapshots = [sb.Cloud(data["points"][data["time"] == day]) for day in range(5)]
+    return _solving(snapshots, sb.ThreePoint(1.0))
+
+
 def dense_bregman():
     """Plain projections, snapshot by snapshot, with the 8,192 × 8,192 kernel as a matrix."""
     import jax
@@ -106,9 +117,16 @@ def main():
         "`Inertial(1)`, 5 snapshots of 48 × 48, default options": plane,
         "`ThreePoint(10)`, 4 × 500 points in 50 dimensions": clouds,
     }
+    if data := os.environ.get("SBRIDGE_DATA"):
+        path = pathlib.Path(data, "embryoid_body", "pca5.npz")
+        tasks["`ThreePoint(1)`, all 16,819 embryoid-body cells, default options"] = functools.partial(
+            cells, path
+        )
+    else:
+        print("Skipping the embryoid body: set SBRIDGE_DATA to the folder of validation data.")
     rows = []
     for name, task in tasks.items():
-        result = isolated(task, (), 150)
+        result = isolated(task, (), 900)
         figures = [
             duration(result.warm),
             duration(result.first),

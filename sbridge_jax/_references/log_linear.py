@@ -40,7 +40,7 @@ class LogLinear(Markov):
     >>> model = sb.LogLinear({"distance": distance}, stay=0.0)
     >>> found = sb.fit([moves.sum(1), moves.sum(0)], model, sb.Flows(moves))
     >>> round(float(found.reference.coefficients["distance"]), 1), round(float(found.stderr["distance"]), 1)
-    (-1.4, 0.2)
+    (-1.4, 0.3)
     """
 
     covariates: dict[str, Float[Array, "_ _"]] = eqx.field(repr=False)

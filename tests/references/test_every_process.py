@@ -17,6 +17,13 @@ PROCESSES = {
         sb.Brownian(e, p * BUMP, resolution=LAYOUT),
     ),
     "jump": lambda a, b, e, p: ([a, b], sb.Jump(np.eye(3, k=1) + np.eye(3, k=-1) * p, e)),
+    "known": lambda a, b, e, p: (
+        [a, b],
+        sb.Known(
+            sb.LogLinear({"far": np.abs(AXIS[:, None] - AXIS[None])}, {"far": -e}, stay=p),
+            stayers=[np.nan, p / 10, 0],
+        ),
+    ),
     "soft": lambda a, b, e, p: ([sb.Soft(sb.Cloud(X, a), p), sb.Soft(sb.Cloud(Y, b), 2.0)], sb.Brownian(e)),
     "turnover": lambda a, b, e, p: (
         [sb.Cloud(X, a), sb.Cloud(Y, b)],

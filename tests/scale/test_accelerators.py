@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from scipy import sparse
 
 import sbridge_jax as sb
 from sbridge_jax._jax import hardware
@@ -28,9 +29,10 @@ KERNELS = {
     "separable": lambda s: ([sb.Grid(jnp.ones((130, 130)), AXIS, AXIS)] * 2, sb.Brownian(s)),
     "walk": lambda s: ([sb.Grid(FEW, FEW)] * 2, sb.Brownian(s, FEW, resolution=WALK)),
     "jump": lambda s: ([FEW] * 2, sb.Jump(jnp.ones((5, 5)), s)),
+    "graph": lambda s: ([jnp.ones(300)] * 2, sb.Jump.graph(sparse.eye_array(300, k=1), s)),
     "leaky": lambda s: ([cloud(s, 5, 2)] * 2, sb.BirthDeath(sb.OrnsteinUhlenbeck(s, jnp.eye(2)), s, s)),
     "phase": lambda s: ([cloud(s, 5, 1)] * 3, sb.Inertial(s, resolution=(32, 32))),
-    "triple": lambda s: ([cloud(s, 5, 8)] * 3, sb.ThreePoint(s)),
+    "triple": lambda s: ([cloud(s, 170, 8)] * 3, sb.ThreePoint(s)),
 }
 
 
