@@ -9,6 +9,7 @@ from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from ..._jax import control
+from ..._jax.module import replaced
 from ..._numerics.arrays import Scalar, Vector, dot
 from ..._numerics.logs import log_mass
 from ..._numerics.sampling import inverse_cdf
@@ -58,6 +59,7 @@ class Triple(Step):
     ahead: Float[Array, "after here"]
     across: Float[Array, "after before"]
     order: Order | None = None  # of the points here, if the triples are enough to take by products
+    scale: Scalar | None = None  # of epsilon, in the messages of the loop
 
     @property
     def hidden_size(self) -> int:
@@ -70,10 +72,20 @@ class Triple(Step):
         return map_tiles(lambda tile: jax.vmap(function)(*tile), arrays, self.across.size + width)
 
     def forward(self, message: Message, weights: Vector, mass: Vector) -> Message:
-        return self.ahead + log_product(message + self.behind, self.across, weights, self.order).T
+        behind, ahead, across = self._at_scale(message)
+        return ahead + log_product(message + behind, across, weights, self.order).T
 
     def backward(self, message: Message, mass: Vector) -> Message:
-        return self.behind + log_product((message + self.ahead).T, self.across.T, mass, self.order)
+        behind, ahead, across = self._at_scale(message)
+        return behind + log_product((message + ahead).T, across.T, mass, self.order)
+
+    def _at_scale(self, message: Message) -> tuple[Array, ...]:
+        matrices = self.behind, self.ahead, self.across
+        if self.scale is None:
+            return matrices
+        # The barrier stops the compiler from keeping a scaled copy of each matrix throughout a stage.
+        scale, _ = lax.optimization_barrier((self.scale, message))
+        return tuple(matrix / scale for matrix in matrices)
 
     def _means(self, across: Array, logits: Array, features: Features, groups: Groups) -> Grouped:
         def mean(row: Vector, values: Array) -> tuple[Array, Array]:
@@ -98,7 +110,7 @@ class Triple(Step):
         return self._means(self.across.T, logits, features.swapaxes(0, 1), groups)
 
     def tempered(self, scale: Scalar) -> "Triple":
-        return Triple(self.behind / scale, self.ahead / scale, self.across / scale, self.order)
+        return replaced(self, scale=scale)
 
     def variants(self) -> Variants:
         return Variants.only(self)

@@ -171,7 +171,8 @@ class Jump(Jumping):
         if chain._pattern is None:
             degrees = jnp.abs(weights).sum(axis=1, keepdims=True)
         else:
-            rows = chain._pattern.rows
+            # Under `jit` the compiler would otherwise work out the degrees itself, and slowly.
+            rows = lax.optimization_barrier(chain._pattern.rows)
             degrees = jax.ops.segment_sum(jnp.abs(weights), rows, chain._states)[rows]
         return replaced(chain, rates=weights / jnp.where(degrees > 0, degrees, 1))
 
