@@ -23,15 +23,16 @@ from .._numerics.logs import LOG_ZERO, log_mass
 from .._solver.systems.base import Potentials
 from .._solver.systems.marginals import Matched
 from .._solver.systems.pair import Pair
-from .base import Posed, Reference, Segment, Solved
-from .jump.transitions import JumpLaw, JumpTransition
+from .base import Posed, Segment, Solved
+from .jump.chains import Jumping
+from .jump.transitions import JumpTransition
 from .laws import Advanced, Ends, Interval, MarkovLaw, SpatialLaw, Transition, Trip
-from .markov import Markov, stranded
+from .markov import Markov, OverMotion, stranded
 
 Table = Float[Array, "n m"]
 
 _MOST_CELLS = 2**26  # a solve holds about ten such matrices
-_ROUNDINGS = 4  # of a region's mass. What is left after its known cells may be this much, and mean nobody
+_ROUNDINGS = 16  # of a region's mass. What is left after its known cells may be this much, and mean nobody
 
 _TOO_MANY = (
     "The known cells hold more than the snapshots do, in some row or column. They must be in the units of "
@@ -39,7 +40,7 @@ _TOO_MANY = (
 )
 
 
-class Known(Reference):
+class Known(OverMotion):
     """`motion`, given that some cells of the plan are known. It decides only where everyone else goes.
 
     The same cells hold between each two successive snapshots. A fit varies the parameters of `motion`.
@@ -74,20 +75,6 @@ class Known(Reference):
 
     def positive(self) -> tuple[Any, ...]:
         return self.motion.positive()
-
-    @property
-    def dearer_when_fast(self) -> bool:
-        return self.motion.dearer_when_fast
-
-    def typical(self) -> "Known":
-        return replaced(self, motion=self.motion.typical())
-
-    @property
-    def has_sizes(self) -> bool:
-        return self.motion.has_sizes
-
-    def choose_sizes(self, snapshots: Sequence[Snapshot], durations: Vector, spare: Any = None) -> Any:
-        return self.motion.choose_sizes(snapshots, durations, spare)
 
     def is_pairwise(self, soft: bool) -> bool:
         if soft:
@@ -135,7 +122,10 @@ class Known(Reference):
         masses = [jnp.where(any_left, each, 1) for each in (leaving, arriving)]
         masses = [each / each.sum() for each in masses]
 
-        motion, faults = self.motion.connect(segment, closed=True)
+        if isinstance(self.motion, Jumping):
+            motion, faults = self.motion.by_matrix(segment)
+        else:
+            motion, faults = self.motion.connect(segment, closed=True)
         logs = motion.kernel.log_matrix()
         kernel = Dense(jnp.where(any_left, jnp.where(known, -jnp.inf, logs), 0))
         rest = KnownTransition(kernel, motion, known)  # pyright: ignore[reportCallIssue]
@@ -165,7 +155,7 @@ class Known(Reference):
             Fault(too_many_leave | too_many_arrive, Status.infeasible, _TOO_MANY),
             stranded(kernel, *masses),
         ]
-        if isinstance(motion, JumpLaw):
+        if isinstance(motion, JumpTransition):
             forbidden = ((shares > 0) & ~(logs > LOG_ZERO)).any()
             faults.append(
                 Fault(forbidden, Status.infeasible, "A known cell is a move that no jumps can make.")

@@ -22,7 +22,10 @@ from .._numerics.sampling import Draw
 from .._solver.systems.marginals import Marginal
 from .._solver.systems.pair import Pair
 
-NO_TIMES = "This reference has no times between snapshots, only plans. sb.Brownian has them."
+NO_TIMES = (
+    "This reference has no times between snapshots, only plans. sb.Jump has them, and so has sb.Brownian "
+    "unless cells are Known."
+)
 NO_GRID = "The snapshots share no grid, so between them marginal needs one: marginal(t, grid=sb.Grid(...))."
 
 # A Gaussian of this deviation, in cells, sums over a grid to its integral within 1e-4.

@@ -2,11 +2,15 @@
 
 import abc
 import functools
+from collections.abc import Sequence
+from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
 
 from .._inputs.failures import Fault, Status
+from .._inputs.snapshots import Snapshot
+from .._jax.module import replaced
 from .._kernels.base import Kernel
 from .._numerics.arrays import Scalar, Vector
 from .._numerics.reductions import total
@@ -47,6 +51,26 @@ class Markov(Reference):
             return Solved((interval,), cost, unbalanced=None, hidden=None)
 
         return Posed(system, transition.temperature, [*faults, stranded(kernel, a, b)], read)
+
+
+class OverMotion(Reference):
+    """A reference that adds something to a Markov one."""
+
+    motion: eqx.AbstractVar[Markov]
+
+    def typical(self) -> "OverMotion":
+        return replaced(self, motion=self.motion.typical())
+
+    @property
+    def dearer_when_fast(self) -> bool:
+        return self.motion.dearer_when_fast
+
+    @property
+    def has_sizes(self) -> bool:
+        return self.motion.has_sizes
+
+    def choose_sizes(self, snapshots: Sequence[Snapshot], durations: Vector, spare: Any = None) -> Any:
+        return self.motion.choose_sizes(snapshots, durations, spare)
 
 
 def stranded(kernel: Kernel, a: Vector, b: Vector) -> Fault:

@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import pytest
 import statsmodels.api as sm
+from scipy import sparse
 from scipy.linalg import expm
 from scipy.special import rel_entr
 from scipy.stats import poisson
@@ -77,6 +78,14 @@ def test_movers_alone_and_a_derivative_in_the_stayers(float64):
 
     differences = [read(0.9 + a, 0.3 + b) - read(0.9 - a, 0.3 - b) for a, b in 1e-6 * np.eye(2)]
     np.testing.assert_allclose(jax.grad(read, (0, 1))(0.9, 0.3), np.array(differences) / 2e-6, 1e-5)
+
+
+def test_known_stayers_on_a_sparse_graph_keep_their_times():
+    nodes = np.arange(260)
+    edges = sparse.coo_array((np.ones(260), (nodes, (nodes + 1) % 260)))
+    bridge = sb.solve([np.ones(260)] * 2, sb.Known(sb.Jump.graph(edges, 0.5), stayers=0.7))
+    np.testing.assert_allclose(260 * bridge.plan().diagonal(), 0.7, 1e-5)
+    np.testing.assert_allclose(260 * bridge.marginal(0.5), 1, 1e-4)
 
 
 def test_known_cells_at_their_limits():

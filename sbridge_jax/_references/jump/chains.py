@@ -57,7 +57,8 @@ class Jumping(Markov):
     def dearer_when_fast(self) -> bool:
         return self._states > _FEW_STATES
 
-    def _by_matrix(self, pair: Segment) -> tuple[JumpLaw, list[Fault]]:
+    def by_matrix(self, pair: Segment) -> tuple[JumpLaw, list[Fault]]:
+        """`connect`, with every transition probability held."""
         states = self._states
         _check_states(pair, states)
         if states > self.max_states:
@@ -252,7 +253,7 @@ class Jump(Jumping):
 
     def connect(self, pair: Segment, closed: bool) -> tuple[JumpLaw, list[Fault]]:
         if (pattern := self._pattern) is None or self._states <= min(_FEW_STATES, self.max_states):
-            return self._by_matrix(pair)
+            return self.by_matrix(pair)
         _check_states(pair, self._states)
         jumps = self._stored_rates(pattern) * pair.durations[0]
         kernel = Uniformised.of(pattern.rows, pattern.columns, jumps, self._states, self.max_jumps)
@@ -309,7 +310,7 @@ class Gravity(Jumping):
         return self.rate.reshape(-1, 1) * joined * jax.nn.softmax(jnp.where(joined, logits, -1e30), axis=1)
 
     def connect(self, pair: Segment, closed: bool) -> tuple[JumpLaw, list[Fault]]:
-        return self._by_matrix(pair)
+        return self.by_matrix(pair)
 
     def learned(self) -> Any:
         return self.rate, self.power

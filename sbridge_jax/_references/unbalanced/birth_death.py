@@ -21,9 +21,9 @@ from ..._solver.options import INFEASIBLE
 from ..._solver.systems.base import Potentials
 from ..._solver.systems.marginals import Leak
 from ..._solver.systems.pair import Pair
-from ..base import Posed, Reference, Segment, Shape, Solved, Unbalanced, moments
+from ..base import Posed, Segment, Shape, Solved, Unbalanced, moments
 from ..laws import Ends, Interval, Transition
-from ..markov import Markov
+from ..markov import Markov, OverMotion
 
 _RATES = "The problem is infeasible: the total falls without deaths, or rises without births."
 _STEADY = 1e-6  # a total that changes by less than this has only been rounded
@@ -32,7 +32,7 @@ _DEAREST = 1e15  # stands for the cost of a leak at a rate of zero. Its square m
 _ROUNDINGS = 8  # of a move's cost, on its way into the kernel
 
 
-class BirthDeath(Reference):
+class BirthDeath(OverMotion):
     """A population that moves under `motion`, while its members die and others appear. Totals matter.
 
     Over a time h a member survives with probability exp(-deaths · h), and the population is expected to grow
@@ -72,20 +72,6 @@ class BirthDeath(Reference):
 
     def positive(self) -> tuple[Any, ...]:
         return self.motion.positive(), self.births, self.deaths, self.birthplaces
-
-    @property
-    def dearer_when_fast(self) -> bool:
-        return self.motion.dearer_when_fast
-
-    def typical(self) -> "BirthDeath":
-        return replaced(self, motion=self.motion.typical())
-
-    @property
-    def has_sizes(self) -> bool:
-        return self.motion.has_sizes
-
-    def choose_sizes(self, snapshots: Sequence[Snapshot], durations: Vector, spare: Any = None) -> Any:
-        return self.motion.choose_sizes(snapshots, durations, spare)
 
     def checked(self) -> tuple["BirthDeath", list[Fault]]:
         motion, faults = self.motion.checked()
