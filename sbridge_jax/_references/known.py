@@ -114,8 +114,9 @@ class Known(OverMotion):
         known = ~jnp.isnan(table)
         shares = jnp.where(known, table, 0) / start.mass.sum()
         a, b = start.probabilities(), end.probabilities()
-        leaving, too_many_leave = _rest(a, shares.sum(axis=1))
-        arriving, too_many_arrive = _rest(b, shares.sum(axis=0))
+        free_rows, too_many_leave = _free(a, shares.sum(axis=1))
+        free_columns, too_many_arrive = _free(b, shares.sum(axis=0))
+        leaving, arriving = a * free_rows, b * free_columns
         # If all are known, the loop is given a problem that it has solved already.
         any_left = (leaving.sum() > 0) & (arriving.sum() > 0)
         share_left = jnp.where(any_left, leaving.sum(), 0)
@@ -134,18 +135,18 @@ class Known(OverMotion):
         def read(system: Pair, potentials: Potentials, optimum: Scalar) -> Solved:
             f, g = system.whole(potentials)
             # Each is the log of the plan over the snapshots.
-            rows = log_mass(share_left * masses[0]) - log_mass(a)
-            columns = log_mass(masses[1]) - log_mass(b)
+            rows = log_mass(free_rows)
+            columns = log_mass(free_columns) - log_mass(arriving.sum())
             given = log_mass(shares) - (log_mass(a)[:, None] + log_mass(b)[None])
             placed = kernel.log_kernel + (f + rows)[:, None] + (g + columns)[None]
-            possible = jnp.where(
-                known, shares > 0, (share_left * masses[0][:, None] > 0) & (masses[1][None] > 0)
-            )
+            free = any_left & (free_rows[:, None] > 0) & (free_columns[None] > 0)
+            possible = jnp.where(known, shares > 0, free)
             whole = Dense(jnp.where(possible, jnp.where(known, given, placed), -jnp.inf))
 
-            divergence = share_left * (optimum + _mean(masses[0], rows) + _mean(masses[1], columns))
+            divergence = optimum + _mean(masses[0], rows) + _mean(masses[1], columns)
+            divergence = share_left * jnp.where(any_left, divergence, 0)
             # A known move that the motion forbids is taken to have no action.
-            divergence += _mean(shares, given - jnp.where(logs > LOG_ZERO, logs, 0))
+            divergence += _mean(shares, jnp.where(shares > 0, given, 0)) - _mean(shares, logs)
             cost = dot(a, motion.offsets[0]) + dot(b, motion.offsets[1]) + motion.epsilon * divergence
             law: Any = KnownJumps if isinstance(motion, JumpTransition) else KnownTransition
             ends = Ends(jnp.zeros_like(a), jnp.zeros_like(b), a, b)
@@ -163,15 +164,15 @@ class Known(OverMotion):
         return Posed(system, motion.temperature, faults, read)
 
 
-def _rest(mass: Vector, known: Vector) -> tuple[Vector, Array]:
-    """What is left of the mass, and whether less than nothing is."""
-    slack = _ROUNDINGS * jnp.finfo(mass.dtype).eps * mass
-    rest = mass - known
-    return jnp.where(rest > slack, rest, 0), (rest < -slack).any()
+def _free(mass: Vector, known: Vector) -> tuple[Vector, Array]:
+    """The share of each mass that is not known, and whether any is less than nothing."""
+    slack = _ROUNDINGS * jnp.finfo(mass.dtype).eps
+    share = 1 - known / jnp.where(known > 0, jnp.maximum(mass, known / 2), 1)
+    return jnp.where(share > slack, share, 0), (share < -slack).any()
 
 
-def _mean(mass: Array, values: Array) -> Scalar:
-    return (mass * jnp.where(mass > 0, values, 0)).sum()
+def _mean(mass: Array, logs: Array) -> Scalar:
+    return (mass * jnp.where(logs > LOG_ZERO / 2, logs, 0)).sum()
 
 
 class WithKnownCells(Transition):

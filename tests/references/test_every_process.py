@@ -10,6 +10,7 @@ from tests.oracles import A, B, X, Y
 
 AXIS, BUMP = np.arange(3.0), np.array([0.3, 1.0, -0.2])
 LAYOUT = sb.resolution([sb.Grid(A, AXIS)] * 2, sb.Brownian(0.5, BUMP))
+FAR, FIRST_MOVE = np.abs(AXIS[:, None] - AXIS[None]), np.arange(9).reshape(3, 3) == 1
 PROCESSES = {
     "linear": lambda a, b, e, p: ([sb.Cloud(X, a), sb.Cloud(Y, b)], sb.OrnsteinUhlenbeck(e, -p, p)),
     "potential": lambda a, b, e, p: (
@@ -19,10 +20,7 @@ PROCESSES = {
     "jump": lambda a, b, e, p: ([a, b], sb.Jump(np.eye(3, k=1) + np.eye(3, k=-1) * p, e)),
     "known": lambda a, b, e, p: (
         [a, b],
-        sb.Known(
-            sb.LogLinear({"far": np.abs(AXIS[:, None] - AXIS[None])}, {"far": -e}, stay=p),
-            stayers=[np.nan, p / 10, 0],
-        ),
+        sb.Known(sb.LogLinear({"far": FAR}, {"far": -e}, stay=p), jnp.where(FIRST_MOVE, p / 20, np.nan)),
     ),
     "soft": lambda a, b, e, p: ([sb.Soft(sb.Cloud(X, a), p), sb.Soft(sb.Cloud(Y, b), 2.0)], sb.Brownian(e)),
     "turnover": lambda a, b, e, p: (
