@@ -9,12 +9,12 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from .._inputs.conversion import as_float, as_parameters, repair
+from .._inputs.conversion import as_parameters, repair
 from .._inputs.failures import Fault, Status
 from .._inputs.limits import TooLarge
 from .._inputs.snapshots import Snapshot
 from .._inputs.times import Moment
-from .._jax.eager import as_array, seen
+from .._jax.eager import seen
 from .._jax.module import replaced
 from .._kernels.dense import Dense
 from .._kernels.hidden.products import FEW_TERMS, log_product
@@ -67,7 +67,7 @@ class Known(OverMotion):
         if cells is None and stayers is None:
             raise ValueError("Known needs cells or stayers.")
         self.motion = motion
-        self.cells = None if cells is None else as_array(as_float(cells, "cells", masked=np.nan))
+        self.cells = None if cells is None else as_parameters(cells, "cells", masked=np.nan)
         self.stayers = None if stayers is None else as_parameters(stayers, "stayers", masked=np.nan)
 
     def learned(self) -> Any:

@@ -76,7 +76,7 @@ class LogLinear(Markov):
             if name not in self.covariates:
                 return 1.0
             covariate = np.asarray(self.covariates[name])
-            used = covariate[~np.asarray(self._ignored(covariate))]
+            used = covariate[~self._ignored(covariate)]
             return 1 / (float(max(used.std(), np.ptp(used) / _RARE)) or 1)
 
         return replaced(self, coefficients={name: unit(name) for name in self.coefficients})
@@ -84,7 +84,7 @@ class LogLinear(Markov):
     def _ignored(self, covariate: Any) -> Any:
         if self.same_regions and covariate.shape[0] == covariate.shape[1] > 1:
             return namespace(covariate).eye(len(covariate), dtype=bool)
-        return np.zeros(covariate.shape, bool) if namespace(covariate) is np else False
+        return namespace(covariate).zeros(covariate.shape, bool)
 
     def checked(self) -> tuple["LogLinear", list[Fault]]:
         covariates, coefficients, faults = {}, {}, []

@@ -135,10 +135,14 @@ class Flows(Evidence):
             lambda s: (s.known, s.rest), self, (as_array(known), rest), is_leaf=lambda x: x is None
         )
 
+    def _as_given(self, bridge: Bridge) -> tuple[Vector, Vector]:
+        """As `_cells`, with no share for an unknown cell."""
+        logs = (bridge.log_plan(self.i) - bridge._log_total(self.i)).ravel()
+        return self.shares.astype(logs.dtype).ravel(), logs
+
     def _cells(self, bridge: Bridge) -> tuple[Vector, Vector]:
         """Each cell's share of the observations, and its log probability. The unknown ones count as one."""
-        logs = (bridge.log_plan(self.i) - bridge._log_total(self.i)).ravel()
-        shares = self.shares.astype(logs.dtype).ravel()
+        shares, logs = self._as_given(bridge)
         if self.known is None:
             return shares, logs
         known = self.known.ravel()
@@ -166,7 +170,7 @@ class Flows(Evidence):
         return jnp.where(self.known.ravel(), 0, log_series_below(self.below, log_means)).sum() / total
 
     def loss(self, bridge: Bridge) -> Scalar:
-        shares, logs = (self if self.below is None else replaced(self, known=None))._cells(bridge)
+        shares, logs = self._cells(bridge) if self.below is None else self._as_given(bridge)
         seen = -(shares * jnp.where(shares > 0, logs, 0)).sum()
         return seen if self.below is None else seen - self._suppressed(logs)
 
@@ -188,11 +192,11 @@ class Flows(Evidence):
         return float(self.size)
 
     def appraise(self, optimum: Optimum) -> Appraisal:
+        if self.below is not None:
+            return self._appraise_suppressed(optimum)
         counts = self._counts()
         margins = counts.sum(axis=1), counts.sum(axis=0)
         pairs = zip(self._masses(optimum.problem), margins, strict=True)
-        if self.below is not None:
-            return self._appraise_suppressed(optimum)
         own_margins = all(np.abs(m / m.sum() - sums / self.total).sum() < _SAME_SHARE for m, sums in pairs)
         # The number who stay then shows only in the net flows, and only if the model is right in every cell.
         blind = self.rest is None and self._movers_alone(optimum.problem)

@@ -1,7 +1,5 @@
 """The rates of the chain that gives a table of flows: the logarithm of its matrix of shares."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -21,14 +19,10 @@ _NODES = 48  # of the quadrature: right to 1e-8 for eigenvalues down to 0.01
 def rates_of(counts: Square) -> tuple[Square, Flag]:
     """Over the time that the table spans, and whether they reproduce it."""
     change, totals, few_move = _change(counts)
-    return _either(few_move, _by_series, _by_quadrature, change, totals)
-
-
-def _either(condition: Flag, quick: Any, general: Any, *operands: Any) -> Any:
-    """A branch that compiles only what it takes, if that is known."""
-    if is_eager((condition, operands)):
-        return (quick if condition else general)(*operands)
-    return control.cond(batch_max(~condition), general, quick, *operands)
+    if is_eager((few_move, change)):
+        # Only the branch that is taken is then compiled.
+        return (_by_series if few_move else _by_quadrature)(change, totals)
+    return control.cond(batch_max(~few_move), _by_quadrature, _by_series, change, totals)
 
 
 @jax.jit
