@@ -129,7 +129,7 @@ class Known(OverMotion):
             motion, faults = self.motion.connect(segment, closed=True)
         logs = motion.kernel.log_matrix()
         kernel = Dense(jnp.where(any_left, jnp.where(known, -jnp.inf, logs), 0))
-        rest = KnownTransition(kernel, motion, known)  # pyright: ignore[reportCallIssue]
+        rest = KnownTransition(kernel, motion, known, None)  # pyright: ignore[reportCallIssue]
         system = rest.pair((Matched(masses[0]), Matched(masses[1])), kernel.summary(*masses), shared=False)
 
         def read(system: Pair, potentials: Potentials, optimum: Scalar) -> Solved:
@@ -148,9 +148,12 @@ class Known(OverMotion):
             # A known move that the motion forbids is taken to have no action.
             divergence += _mean(shares, jnp.where(shares > 0, given, 0)) - _mean(shares, logs)
             cost = dot(a, motion.offsets[0]) + dot(b, motion.offsets[1]) + motion.epsilon * divergence
-            law: Any = KnownJumps if isinstance(motion, JumpTransition) else KnownTransition
+            if isinstance(motion, JumpTransition):
+                law: Any = KnownJumps(whole, motion, known)  # pyright: ignore[reportCallIssue]
+            else:
+                law = replaced(rest, kernel=whole, others=Ends(f, g, *masses))
             ends = Ends(jnp.zeros_like(a), jnp.zeros_like(b), a, b)
-            return Solved((Interval(law(whole, motion, known), ends),), cost, unbalanced=None, hidden=None)
+            return Solved((Interval(law, ends),), cost, unbalanced=None, hidden=None)
 
         faults += [
             Fault(too_many_leave | too_many_arrive, Status.infeasible, _TOO_MANY),
@@ -211,9 +214,10 @@ class KnownTransition(WithKnownCells):
     kernel: Dense
     motion: Transition
     known: Bool[Array, "n m"]
+    others: Ends | None  # of those whom the motion places, once they are solved
 
     def doubts(self, ends: Ends) -> list[Fault]:
-        return []
+        return [] if self.others is None else self.motion.doubts(self.others)
 
 
 class KnownJumps(WithKnownCells, MarkovLaw):

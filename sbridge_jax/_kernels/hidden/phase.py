@@ -6,9 +6,8 @@ are held in units of those two spreads, in which hv/2 is √6 v.
 """
 
 import dataclasses
-import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -18,7 +17,8 @@ from jax.tree_util import Partial
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from ..._inputs.sites import Lattice, Sites
-from ..._jax import hardware
+from ..._jax import control, hardware
+from ..._jax.batching import batch_max
 from ..._numerics.arrays import Scalar, Vector
 from ..._numerics.logs import log_mass
 from ..._numerics.sampling import inverse_cdf
@@ -26,49 +26,20 @@ from ..._numerics.tiles import map_tiles
 from ..base import Variants
 from ..gaussian.choice import whole_gaussian
 from ..gaussian.entries import log_gaussian
-from ..gaussian.passes import Counts, first_exact, gaussian_pass
+from ..gaussian.passes import first_exact
 from ..logsum import with_mass
+from . import phase_lines
 from .base import Message, States, Step
+from .phase_lines import FLIGHT_SPREAD, WIDEST_MIDDLE_GAP
 
 SHEAR = math.sqrt(6)
 
-# The middle nodes are at most 1.15 apart and the velocities 0.94, so blocks of these lengths are exact.
-_MIDDLE_BLOCK, _VELOCITY_BLOCK = 11, 13
 _SITE_BLOCKS = 32, 10, 1  # lengths to try in turn, since the sites may be any distance apart
+_REPAYS_HALVING = 64  # velocities on an axis. With fewer, the stages before the last are too few or too quick
 
 
-_FEW_TERMS = 2**17  # in a pass. A log-sum-exp of them takes 0.1 ms, and blocks would take seconds to compile
-
-
-def _counts(axis: Vector, length: int) -> int:
-    return -(-len(axis) // length)
-
-
-def _turn_along(values: Array, new: Vector, old: Vector) -> Array:
-    counts = _counts(new, _VELOCITY_BLOCK), _counts(old, _VELOCITY_BLOCK)
-    passed = gaussian_pass(values.reshape(len(old), -1), new, old, None, (counts,))
-    return passed.reshape(len(new), *values.shape[1:])
-
-
-def _options(middle: Vector, sites: Vector, site_blocks: Sequence[int]) -> list[Counts]:
-    """For a pass from the sites to the middle nodes."""
-    return [(_counts(middle, _MIDDLE_BLOCK), _counts(sites, length)) for length in site_blocks]
-
-
-def _carry_along(
-    lines: Float[Array, "lines _ _"], axes: tuple[Vector, ...], shear: Scalar, site_blocks: Sequence[int]
-) -> Float[Array, "lines _ _"]:
-    """All three passes, on the position and the velocity of one axis."""
-    x, y, z, v, w = axes
-    inward = tuple(sorted(set(_options(z, x, site_blocks))))
-    outward = tuple(sorted({(sites, middle) for middle, sites in _options(z, y, site_blocks)}))
-    values = jnp.moveaxis(lines, 0, 2).reshape(len(x), -1)
-    if values.size * len(z) <= _FEW_TERMS:
-        inward, outward = ((len(z), len(x)),), ((len(y), len(z)),)
-    values = gaussian_pass(values, z, x, jnp.repeat(shear * v, len(lines)), inward)
-    values = _turn_along(values.reshape(len(z), len(v), -1).swapaxes(0, 1), w, v).swapaxes(0, 1)
-    values = gaussian_pass(values.reshape(len(z), -1), y, z, jnp.repeat(shear * w, len(lines)), outward)
-    return jnp.moveaxis(values.reshape(len(y), len(w), -1), 2, 0)
+def _halved(axis: Vector) -> Vector:
+    return (axis[:-1:2] + axis[1::2]) / 2
 
 
 class Phase(Step):
@@ -78,6 +49,9 @@ class Phase(Step):
     leaving: Lattice  # the velocities at the start
     arriving: Lattice
     direction: Scalar  # -1 if the start is the later of the two
+    # -1 or 1 for a flight (see `phase_lines.py`), whose start or end has a free velocity. The nodes there
+    # share each site's weight equally. This is data, so that all the steps of a chain are one program.
+    free: Scalar | None = None
     site_block: int | None = eqx.field(static=True, default=None)  # by default each pass chooses its length
 
     @property
@@ -88,19 +62,29 @@ class Phase(Step):
         return jnp.ones(self.arriving.size, mass.dtype)
 
     def reversed(self) -> "Phase":
-        return Phase(
-            self.end, self.start, self.middle, self.arriving, self.leaving, -self.direction, self.site_block
-        )
+        free = None if self.free is None else -self.free
+        turned = self.end, self.start, self.middle, self.arriving, self.leaving
+        return Phase(*turned, -self.direction, free, self.site_block)
 
     def variants(self) -> Variants:
+        variants = self._by_site_block()
+        if self.free is None or max(self.leaving.shape) < _REPAYS_HALVING:
+            return variants
+        # Tempering draws the nodes together, and past the last stage every other one will do.
+        lattices = jax.tree.map(_halved, (self.middle, self.leaving, self.arriving))
+        coarse = Phase(self.start, self.end, *lattices, self.direction, self.free)
+        suffices = batch_max(coarse.middle.axes[0][1] - coarse.middle.axes[0][0]) <= WIDEST_MIDDLE_GAP
+        return Variants(jnp.where(suffices, 0, variants.cheapest_exact + 1), (coarse, *variants.options))
+
+    def _by_site_block(self) -> Variants:
         if not hardware.sizes().waits_for_host:
             return Variants.only(self)
-        if not (isinstance(self.start, Lattice) and isinstance(self.end, Lattice)):
+        if not self._on_grids:
             return Variants.only(dataclasses.replace(self, site_block=1))
         indices = [
-            first_exact(z, x, _options(z, x, _SITE_BLOCKS))
+            first_exact(z, x, phase_lines.block_options(z, x, _SITE_BLOCKS))
             for sites in (self.start, self.end)
-            for z, x in zip(self.middle.axes, sites.axes, strict=True)
+            for z, x in zip(self.middle.axes, sites.axes, strict=True)  # pyright: ignore[reportAttributeAccessIssue]
         ]
         options = tuple(dataclasses.replace(self, site_block=length) for length in _SITE_BLOCKS)
         return Variants(jnp.stack(indices).max(), options)
@@ -123,30 +107,77 @@ class Phase(Step):
     def _turn(self, values: Float[Array, "leaving middle"]) -> Float[Array, "arriving middle"]:
         values = values.reshape(*self.leaving.shape, -1)
         for k, (new, old) in enumerate(zip(self.arriving.axes, self.leaving.axes, strict=True)):
-            values = jnp.moveaxis(_turn_along(jnp.moveaxis(values, k, 0), new, old), 0, k)
+            values = jnp.moveaxis(phase_lines.turn_along(jnp.moveaxis(values, k, 0), new, old), 0, k)
         return values.reshape(self.arriving.size, -1)
 
-    def _axis_by_axis(self, message: Message) -> Message:
+    @property
+    def _on_grids(self) -> bool:
+        return isinstance(self.start, Lattice) and isinstance(self.end, Lattice)
+
+    def _each_axis(self, message: Message, along: Callable) -> Message:
         lattices: Any = self.start, self.end, self.middle, self.leaving, self.arriving
-        values = message.reshape(*lattices[0].shape, *self.leaving.shape)
         d = len(self.middle.axes)
+        velocities = self.leaving.shape if message.shape[1] > 1 else (1,) * d
+        values = message.reshape(*lattices[0].shape, *velocities)
         site_blocks = _SITE_BLOCKS if self.site_block is None else (self.site_block,)
-        for k, axes in enumerate(zip(*(lattice.axes for lattice in lattices), strict=True)):
-            last = jnp.moveaxis(values, (k, d + k), (-2, -1))
-            along = functools.partial(
-                _carry_along, axes=axes, shear=SHEAR * self.direction, site_blocks=site_blocks
+        for k in range(d):
+            axes = phase_lines.Axes(
+                *(lattice.axes[k] for lattice in lattices),
+                shear=SHEAR * self.direction,
+                site_blocks=site_blocks,
             )
-            # Ten times what a line holds: tiles that stay in the cache are several times faster.
-            width = max(map(len, axes[:2])) * len(axes[2]) * len(axes[3])
-            passed = map_tiles(along, last.reshape(-1, *last.shape[-2:]), width)
+            last = jnp.moveaxis(values, (k, d + k), (-2, -1))
+            passed = along(last.reshape(-1, *last.shape[-2:]), axes)
             values = jnp.moveaxis(passed.reshape(*last.shape[:-2], *passed.shape[1:]), (-2, -1), (k, d + k))
         return values.reshape(self.end.size, -1)
 
-    def carry(self, message: Message, mass: Vector) -> Message:
-        if isinstance(self.start, Lattice) and isinstance(self.end, Lattice):
-            masses = jnp.broadcast_to(mass[:, None], message.shape)
-            return with_mass(Partial(Phase._axis_by_axis, self), message, masses)
+    def _between_grids(self, message: Message) -> Message:
+        return self._by_ends(
+            message,
+            from_free=lambda given: self._each_axis(given, phase_lines.fly),
+            through=lambda given: self._each_axis(given, phase_lines.carry),
+            to_free=lambda given: self._each_axis(given, phase_lines.fly),
+        )
 
+    def _by_ends(
+        self, message: Message, from_free: Callable, through: Callable, to_free: Callable
+    ) -> Message:
+        """Carry it in the way that `free` calls for. At a free end those ways have one column."""
+        if self.free is None:
+            return through(message)
+
+        def gathered(message: Message) -> Message:
+            return from_free(jax.nn.logsumexp(message, axis=1, keepdims=True) - math.log(self.leaving.size))
+
+        def shared(message: Message) -> Message:
+            return jnp.repeat(to_free(message) - math.log(self.arriving.size), self.arriving.size, axis=1)
+
+        # Without the checkpoint a derivative would reserve the residuals of every branch.
+        ways = [jax.checkpoint(way) for way in (gathered, through, shared)]
+        return control.switch(self.free.astype(jnp.int32) + 1, ways, message)
+
+    def carry(self, message: Message, mass: Vector) -> Message:
+        if self._on_grids:
+            masses = jnp.broadcast_to(mass[:, None], message.shape)
+            return with_mass(Partial(Phase._between_grids, self), message, masses)
+        return self._by_ends(
+            message,
+            from_free=lambda given: self._fly(jnp.repeat(given, self.arriving.size, 1), mass, self.arriving),
+            through=lambda given: self._by_velocity(given, mass),
+            to_free=lambda given: jax.nn.logsumexp(self._fly(given, mass, self.leaving), 1, keepdims=True),
+        )
+
+    def _fly(self, message: Message, mass: Vector, velocities: Lattice) -> Message:
+        start, end = (sites.map(lambda x: x / FLIGHT_SPREAD) for sites in (self.start, self.end))
+        shifts = velocities.points() * (2 * SHEAR * self.direction / FLIGHT_SPREAD)
+
+        def at(shift: Vector, values: Vector) -> Vector:
+            return whole_gaussian(end, start.map(jnp.add, shift)).log_apply(values, mass)
+
+        width = whole_gaussian(end, start).working_size
+        return map_tiles(lambda tile: jax.vmap(at)(*tile), (shifts, message.T), width).T
+
+    def _by_velocity(self, message: Message, mass: Vector) -> Message:
         def gather(shift: Array, values: Vector) -> Vector:
             return whole_gaussian(self.end.map(jnp.subtract, shift), self.middle, self.site_block).log_sum(
                 values
@@ -164,7 +195,7 @@ class Phase(Step):
 
     def tempered(self, scale: Scalar) -> "Phase":
         parts = self.start, self.end, self.middle, self.leaving, self.arriving
-        return Phase(*jax.tree.map(lambda axis: axis / jnp.sqrt(scale), parts), direction=self.direction)
+        return Phase(*jax.tree.map(lambda axis: axis / jnp.sqrt(scale), parts), self.direction, self.free)
 
     def draw(self, key: PRNGKeyArray, state: States, message: Message, mass: Vector) -> States:
         arriving = self.reversed()._to_middle(message, mass)

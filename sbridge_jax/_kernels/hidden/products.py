@@ -15,13 +15,12 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir
 from jaxtyping import Array, Float
 
 from ..._jax import control, hardware
 from ..._jax.batching import batch_max
 from ..._jax.rules import differentiated_by
+from ..._jax.widening import with_float64
 from ..._numerics.arrays import Scalar, Vector, einsum
 from ..._numerics.logs import headroom, log_mass, unit_mass
 from ..._numerics.tiles import map_tiles
@@ -96,23 +95,7 @@ def _by_product(rows: Rows, columns: Columns, mass: Vector, working: Any = None)
 
 @differentiated_by(functools.partial(eqx.filter_jvp, _term_by_term))
 def _in_float64(rows: Rows, columns: Columns, mass: Vector) -> Sums:
-    return _widened.bind(*control.varying((rows, columns, mass)))
+    return with_float64(_by_wide_product, rows, columns, mass)
 
 
-def _evaluate_widened(*operands: Array) -> Sums:
-    with jax.enable_x64(True):
-        return _by_product(*operands, working=jnp.float64)
-
-
-def _batch_widened(operands: Any, axes: Any) -> tuple[Array, int]:
-    size = next(each.shape[axis] for each, axis in zip(operands, axes, strict=True) if axis is not None)
-    members = [batching.bdim_at_front(each, axis, size) for each, axis in zip(operands, axes, strict=True)]
-    return lax.map(lambda member: _widened.bind(*member), members), 0
-
-
-# A primitive hides its float64 from the transformations of a program that has none.
-_widened = Primitive("log_product_in_float64")
-_widened.def_impl(_evaluate_widened)
-_widened.def_abstract_eval(lambda rows, columns, _: rows.update(shape=(rows.shape[0], columns.shape[0])))
-mlir.register_lowering(_widened, mlir.lower_fun(_evaluate_widened, multiple_results=False))
-batching.primitive_batchers[_widened] = _batch_widened
+_by_wide_product = functools.partial(_by_product, working=jnp.float64)

@@ -191,7 +191,10 @@ class Model(Module):
         ]
 
     @abc.abstractmethod
-    def laws(self, factors: tuple[Factors, ...]) -> list[InertialLaw]: ...
+    def solved(
+        self, potentials: Potentials, factors: tuple[Factors, ...]
+    ) -> tuple[list[InertialLaw], "Hidden"]:
+        """The law of each interval and of the whole path, given the `factors` that `chain` has."""
 
     def knot_velocities(self, hidden: Sequence[Indices]) -> Float[Array, "num knots d"] | None:
         """The velocities of drawn states, unless given the positions they are those of a free particle."""
@@ -246,11 +249,12 @@ class WithInertia(Reference):
             if segment.penalties:
                 unbalanced, cost = at_best_total(segment, self.epsilon, cost)
             masses = fitted.frame.masses
+            laws, hidden = fitted.solved(potentials, factors)
             intervals = tuple(
                 Interval(law, Ends(jnp.zeros_like(a), jnp.zeros_like(b), a, b))
-                for law, a, b in zip(fitted.laws(factors), masses, masses[1:], strict=False)
+                for law, a, b in zip(laws, masses, masses[1:], strict=False)
             )
-            return Solved(intervals, cost, unbalanced, Hidden(fitted, factors))
+            return Solved(intervals, cost, unbalanced, hidden)
 
         return Posed(system, temperature, faults, read)
 

@@ -1,5 +1,6 @@
 """Inertial particles in one or two dimensions, with a lattice of velocities at each snapshot."""
 
+import dataclasses
 import math
 import operator
 from collections.abc import Sequence
@@ -20,15 +21,17 @@ from ..._inputs.snapshots import Grid, Snapshot
 from ..._jax import control
 from ..._kernels.hidden.base import Indices
 from ..._kernels.hidden.phase import SHEAR, Phase
+from ..._kernels.hidden.phase_lines import FLIGHT_SPREAD
 from ..._numerics.arrays import Scalar, Vector, dot
+from ..._solver.systems.base import Potentials
 from ..._solver.systems.chain import Chain, Factors
 from ..._solver.systems.marginals import Matched
 from ..._solver.systems.pairwise import Pairwise
 from ..._solver.systems.path import Path
 from ..base import unknown_sizes
 from . import splines
-from .base import Frame, InertialLaw, Model, WithInertia
-from .phase_law import PhaseLaw
+from .base import Frame, Hidden, InertialLaw, Model, WithInertia
+from .phase_law import PhaseLaw, Projected
 from .side import Side, Source, site_term
 from .window import Outer, Window, window_spans
 
@@ -38,6 +41,10 @@ _SPACING, _STRETCH = 1.35, 1.2
 _NOISE_REACH = 4.5  # standard deviations
 _TAIL = 1e-4  # the share of a snapshot's mass and variance that the lattices need not reach
 _COPIES = 10  # of each message, that a solve holds at once
+_REPAYS_FREE_ENDS = (
+    5e7  # terms in a sweep. From here they save more than the seconds that they take to compile
+)
+_INNER = slice(1, -1)
 _OBJECTIVES = {"path": Path, "pairwise": Pairwise}
 
 _TOO_NARROW = (
@@ -56,8 +63,10 @@ class Inertial(WithInertia):
         epsilon: the diffusion of the velocity, in length² per time³.
         objective: "path" minimises KL(bridge | reference). "pairwise" minimises the sum of each step's KL
             divergence, as Chen, Conforti, Georgiou and Ripani do. Its velocities are more spread.
-        resolution: the numbers of velocities and of middle nodes on each axis. By default they are chosen
-            from the values, which under `jit`, `vmap` or `grad` are unknown: see `resolution`.
+        resolution: the numbers of velocities and of middle nodes on each axis. Two more, if given, are the
+            same for the inner snapshots alone, and the solve then needs no lattice at either end. By default
+            they are chosen from the values, which under `jit`, `vmap` or `grad` are unknown: see
+            `resolution`.
         max_terms: the most terms that a sweep may add up.
         max_bytes: the most memory that a solve may need.
 
@@ -69,7 +78,7 @@ class Inertial(WithInertia):
 
     epsilon: Scalar
     objective: str = eqx.field(static=True)
-    resolution: tuple[int, int] | None = eqx.field(static=True)
+    resolution: tuple[int, ...] | None = eqx.field(static=True)
     max_terms: float | int = eqx.field(static=True)
     max_bytes: float | int = eqx.field(static=True)
 
@@ -88,8 +97,8 @@ class Inertial(WithInertia):
             resolution = tuple(
                 map(operator.index, resolution if isinstance(resolution, Sequence) else [resolution] * 2)
             )
-            if len(resolution) != 2 or min(resolution) < 4:
-                raise ValueError(f"resolution must be two counts of at least 4, not {resolution}.")
+            if len(resolution) not in (2, 4) or min(resolution) < 4:
+                raise ValueError(f"resolution must be two or four counts of at least 4, not {resolution}.")
         self.epsilon = as_parameter(epsilon, "epsilon")
         self.objective = objective
         self.resolution = resolution
@@ -98,7 +107,7 @@ class Inertial(WithInertia):
 
     def choose_sizes(
         self, snapshots: Sequence[Snapshot], durations: Vector, spare: Any = None
-    ) -> tuple[int, int]:
+    ) -> tuple[int, ...]:
         if (dimension := max(snapshot.dimension for snapshot in snapshots)) > 2:
             raise ValueError(f"Inertial takes 1 or 2 dimensions, not {dimension}. Use sb.ThreePoint.")
         resolution = self.resolution
@@ -106,18 +115,19 @@ class Inertial(WithInertia):
             needed = _needed(snapshots, durations, self.epsilon)
             if isinstance(needed, Tracer):
                 raise unknown_sizes("Inertial")
-            if isinstance(spare, tuple) and (needed <= jnp.array(spare)).all():
+            if isinstance(spare, tuple) and (needed[: len(spare)] <= jnp.array(spare)).all():
                 return spare
             margin = 1 if spare is None else 3 if dimension == 1 else 1.4
-            velocities, nodes = (4 * math.ceil(min(margin * float(count), 1e12) / 4) for count in needed)
-            resolution = velocities, nodes
-        if (terms := _terms(snapshots, *resolution)) > self.max_terms:
+            resolution = tuple(4 * math.ceil(min(margin * float(count), 1e12) / 4) for count in needed)
+            if self.objective != "path" or not _free_ends_pay(snapshots, *resolution[:2]):
+                resolution = resolution[:2]
+        if (terms := _terms(snapshots, *resolution[:2])) > self.max_terms:
             raise TooLarge(
                 f"At a resolution of {resolution} a sweep would add up {terms:.2g} terms, more than "
                 f"max_terms = {self.max_terms:.2g}. Use sb.ThreePoint or a larger epsilon, or raise the "
                 "limit."
             )
-        numbers = _numbers(snapshots, *resolution)
+        numbers = _numbers(snapshots, *resolution[:2])
         check_memory(numbers, self.epsilon.dtype, self.max_bytes, "Use fewer sites or a larger epsilon")
         return resolution
 
@@ -126,24 +136,41 @@ class Inertial(WithInertia):
     ) -> tuple[Model, list[Fault]]:
         frame = Frame.of(snapshots, durations, self.epsilon)
         spans = _spans(frame)
-        velocities, middles = (span.lattices(count) for span, count in zip(spans, sizes, strict=True))
+        velocities, middles = (span.lattices(count) for span, count in zip(spans, sizes, strict=False))
+        inner = None
+        if len(sizes) == 4 and len(durations) > 1 and self.objective == "path":
+            inner = [span.lattices(count) for span, count in zip(spans, sizes[2:], strict=True)]
+            # A wider lattice would open ways to the faintest sites that their potentials do not allow for.
+            velocities[_INNER], middles[_INNER] = (
+                [_spread_over(lattice, count) for lattice in row[_INNER]]
+                for row, count in zip(inner, sizes, strict=False)
+            )
+        chains = self._chain(frame, velocities, middles, free_ends=False), None
+        if inner:
+            chains = self._chain(frame, *inner, free_ends=True), chains[0]
+        narrow = _counts(spans)[: len(sizes)] - 1 > _STRETCH * (jnp.array(sizes, durations.dtype) - 1)
+        bending = splines.bending(durations)
+        model = InertialModel(*chains, frame, bending, tuple(velocities), self.objective == "path")
+        return model, [Fault(narrow.any(), Status.resolution, _TOO_NARROW)]
+
+    def _chain(
+        self, frame: Frame, velocities: Sequence[Lattice], middles: Sequence[Lattice], *, free_ends: bool
+    ) -> Chain:
         steps = []
-        for k, duration in enumerate(durations):
+        for k, duration in enumerate(frame.durations):
             x_unit, v_unit = (
                 jnp.full_like(frame.means[0], 1 / unit) for unit in _units(self.epsilon, duration)
             )
             positions = (sites.scaled(x_unit) for sites in (*frame.sites[k : k + 2], middles[k]))
             parts: Any = *positions, *(lattice.scaled(v_unit) for lattice in velocities[k : k + 2])
-            steps.append(Phase(*parts, direction=jnp.ones_like(duration)))
-        bending = splines.bending(durations)
-        chain = _OBJECTIVES[self.objective](
-            tuple(steps), tuple(map(Matched, frame.masses)), -_log_mass_at_rest(steps)
-        )
-        narrow = jnp.stack(
-            [span.needed() - 1 > _STRETCH * (count - 1) for span, count in zip(spans, sizes, strict=True)]
-        )
-        model = InertialModel(chain, frame, bending, tuple(velocities), self.objective == "path")
-        return model, [Fault(narrow.any(), Status.resolution, _TOO_NARROW)]
+            free = jnp.full_like(duration, (k == len(middles) - 1) - (k == 0)) if free_ends else None
+            steps.append(Phase(*parts, direction=jnp.ones_like(duration), free=free))
+        marginals = tuple(map(Matched, frame.masses))
+        return _OBJECTIVES[self.objective](tuple(steps), marginals, -_log_mass_at_rest(steps))
+
+
+def _spread_over(lattice: Lattice, count: int) -> Lattice:
+    return Lattice(tuple(jnp.linspace(axis[0], axis[-1], count) for axis in lattice.axes))
 
 
 def _units(epsilon: Scalar, duration: Scalar) -> tuple[Scalar, Scalar]:
@@ -156,8 +183,8 @@ class _Span(NamedTuple):
     radius: Float[Array, "lattices d"]
     spacing: Float[Array, " lattices"]
 
-    def needed(self) -> Scalar:
-        return (2 * self.radius / self.spacing[:, None]).max() + 1
+    def needed(self, rows: slice) -> Scalar:
+        return (2 * self.radius / self.spacing[:, None])[rows].max(initial=0) + 1
 
     def lattices(self, count: int) -> list[Lattice]:
         stretch = lax.stop_gradient(2 * self.radius / (self.spacing[:, None] * (count - 1))).clip(1, _STRETCH)
@@ -198,8 +225,22 @@ def _radius(points: Float[Array, "n d"], mass: Vector) -> Float[Array, " d"]:
 
 
 @jax.jit
-def _needed(snapshots: Sequence[Snapshot], durations: Vector, epsilon: Scalar) -> Float[Array, " 2"]:
-    return jnp.stack([span.needed() for span in _spans(Frame.of(snapshots, durations, epsilon))])
+def _needed(snapshots: Sequence[Snapshot], durations: Vector, epsilon: Scalar) -> Float[Array, " 4"]:
+    return _counts(_spans(Frame.of(snapshots, durations, epsilon)))
+
+
+def _counts(spans: tuple[_Span, _Span]) -> Float[Array, " 4"]:
+    """The least `resolution`."""
+    return jnp.stack([span.needed(rows) for rows in (slice(None), _INNER) for span in spans])
+
+
+def _free_ends_pay(snapshots: Sequence[Snapshot], velocities: int, nodes: int) -> bool:
+    """Whether a sweep is long, and a flight between two snapshots shorter than the way through the middle."""
+    if len(snapshots) < 3 or _terms(snapshots, velocities, nodes) < _REPAYS_FREE_ENDS:
+        return False
+    if all(isinstance(snapshot, Grid) for snapshot in snapshots):
+        return max(max(snapshot.mass.shape) for snapshot in snapshots) < 2 * nodes + velocities
+    return max(snapshot.mass.size for snapshot in snapshots) < 2 * nodes ** snapshots[0].dimension
 
 
 def _terms(snapshots: Sequence[Snapshot], velocities: int, nodes: int) -> float:
@@ -235,14 +276,19 @@ def _log_mass_at_rest(steps: Sequence[Phase]) -> Scalar:
             jnp.stack([step.leaving.axes[k] for step in steps]),
             jnp.stack([step.middle.axes[k] for step in steps]),
             jnp.stack([step.arriving.axes[k] for step in steps]),
+            jnp.stack([0 * step.direction if step.free is None else step.free for step in steps]),
         )
 
-        def carry(law: Vector, axes: tuple[Vector, Vector, Vector]) -> tuple[Vector, Scalar]:
+        def carry(law: Vector, step: tuple[Vector, Vector, Vector, Scalar]) -> tuple[Vector, Scalar]:
+            *axes, free = step
             v, z, w = (axis[:, None] for axis in axes)
             middle = dot(
                 jnp.exp(-((w - v.T) ** 2) / 2), law[:, None] * jnp.exp(-((z.T - SHEAR * v) ** 2) / 2)
             )
-            law = (middle * jnp.exp(-((z.T + SHEAR * w) ** 2) / 2)).sum(axis=1)
+            through = (middle * jnp.exp(-((z.T + SHEAR * w) ** 2) / 2)).sum(axis=1)
+            leaving, arriving = (jnp.exp(-((2 * SHEAR * u[:, 0] / FLIGHT_SPREAD) ** 2) / 2) for u in (v, w))
+            flown = jnp.where(free < 0, law.mean() * arriving, (law * leaving).mean())
+            law = jnp.where(free == 0, through, flown)
             return law / law.sum(), jnp.log(law.sum())
 
         total += control.scan(carry, jnp.ones_like(parts[0][0]), parts)[1].sum()
@@ -251,12 +297,24 @@ def _log_mass_at_rest(steps: Sequence[Phase]) -> Scalar:
 
 class InertialModel(Model):
     chain: Chain
+    whole: Chain | None  # with lattices at the two ends as well, if `chain` has none
     frame: Frame
     bending: Array
     velocities: tuple[Lattice, ...]
     exact: bool = eqx.field(static=True)
 
-    def laws(self, factors: tuple[Factors, ...]) -> list[InertialLaw]:
+    def solved(
+        self, potentials: Potentials, factors: tuple[Factors, ...]
+    ) -> tuple[list[InertialLaw], Hidden]:
+        steps: Any = self.chain.steps
+        plans = [Projected(step, each.start, each.end) for step, each in zip(steps, factors, strict=True)]
+        model = self
+        if self.whole is not None:
+            whole = dataclasses.replace(self.whole, marginals=self.chain.marginals)
+            model, factors = dataclasses.replace(self, chain=whole, whole=None), whole.factors(potentials)
+        return model._laws(factors, plans), Hidden(model, factors)
+
+    def _laws(self, factors: tuple[Factors, ...], plans: Sequence[Projected]) -> list[InertialLaw]:
         frame = self.frame
         steps: Any = self.chain.steps
 
@@ -297,6 +355,7 @@ class InertialModel(Model):
         return [
             PhaseLaw(
                 frame.courses[k],
+                plans[k],
                 step,
                 side(k, interval.start, interval.behind, forward=True),
                 side(k + 1, interval.end, interval.ahead, forward=False),

@@ -62,6 +62,7 @@ class Projected(LogOperator):
 
 class PhaseLaw(InertialLaw):
     course: Course
+    plan: Projected
     step: Phase
     start: Side
     end: Side
@@ -70,7 +71,7 @@ class PhaseLaw(InertialLaw):
 
     @property
     def kernel(self) -> Projected:
-        return Projected(self.step, self.start.factor, self.end.factor)
+        return self.plan
 
     def finest_spread(self) -> Scalar:
         return splines.step_spread(self.epsilon, self.course.duration)

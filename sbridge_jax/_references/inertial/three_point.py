@@ -24,6 +24,7 @@ from ..._kernels.hidden.products import FEW_TERMS, TILE, share_term_by_term
 from ..._kernels.hidden.triple import LEAST_SHARE, Features, Grouped, Groups, Triple
 from ..._numerics.arrays import Scalar, Vector, dot, einsum
 from ..._numerics.logs import log_mass
+from ..._solver.systems.base import Potentials
 from ..._solver.systems.chain import Factors
 from ..._solver.systems.marginals import Matched
 from ..._solver.systems.path import Path
@@ -153,8 +154,11 @@ class ThreePointModel(Model):
     bending: Array
     max_bytes: float | int = eqx.field(static=True)
 
-    def laws(self, factors: tuple[Factors, ...]) -> list[InertialLaw]:
-        return [ThreePointLaw(course, None, k) for k, course in enumerate(self.frame.courses)]
+    def solved(
+        self, potentials: Potentials, factors: tuple[Factors, ...]
+    ) -> tuple[list[InertialLaw], Hidden]:
+        laws = [ThreePointLaw(course, None, k) for k, course in enumerate(self.frame.courses)]
+        return [*laws], Hidden(self, factors)
 
 
 class ThreePointLaw(InertialLaw):
