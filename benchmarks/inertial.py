@@ -112,7 +112,7 @@ def main():
         "`Inertial`, 20 snapshots": functools.partial(fixed, 20),
         **{
             f"`Inertial({e:g})`, 4 snapshots, default options": functools.partial(default, e)
-            for e in (1, 0.1, 0.01, 0.003)
+            for e in (1, 0.1, 0.01, 0.001)
         },
         "`Inertial(1)`, 5 snapshots of 48 × 48, default options": plane,
         "`ThreePoint(10)`, 4 × 500 points in 50 dimensions": clouds,

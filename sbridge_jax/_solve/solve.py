@@ -73,6 +73,7 @@ def resolution(marginals: Any, reference: Any, times: Any = None) -> Any:
 
     Compute it outside `jit`, `vmap` or `grad`, from values like those that will occur. It serves while they
     stay within about a fifth of these. Where it does not, a solve fails with `Status.resolution`.
+    For a large problem `Inertial` has four counts in place of two.
 
     >>> sb.resolution([sb.Cloud([-1.0, 1.0])] * 3, sb.Inertial(1.0))  # velocities and middle nodes
     (32, 56)

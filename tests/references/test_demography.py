@@ -219,3 +219,9 @@ def test_a_reference_made_from_its_own_flows_has_no_intervals():
     found = sb.fit(margins(FLOWS), sb.Jump.from_flows(FLOWS), sb.Flows(FLOWS))
     with pytest.raises(ValueError, match="another period"):
         found.intervals()
+
+
+def test_known_cells_do_not_hide_a_cost_that_is_too_large():
+    cost = np.array([[0, 1e12, 1e12], [1e12, 0, 1e12 + 1e6], [1e12, 1e12 + 3e6, 0]], np.float32)
+    with pytest.raises(sb.BridgeError, match="float64"):
+        sb.solve([[5, 3, 2], [2, 3, 5]], sb.Known(sb.Gibbs(cost), stayers=[1, np.nan, np.nan]))
