@@ -8,6 +8,7 @@ from ._bridge.base import Bridge
 from ._bridge.inertial import InertialBridge
 from ._inputs.failures import BridgeError, Status
 from ._inputs.snapshots import Cloud, Grid, Soft
+from ._inputs.tables import snapshots
 from ._learn.divergence import divergence
 from ._learn.evidence.flows import Flows
 from ._learn.evidence.holdout import Holdout
@@ -23,9 +24,11 @@ from ._references.jump.geography import great_circle
 from ._references.known import Known
 from ._references.log_linear import LogLinear
 from ._references.unbalanced.birth_death import BirthDeath
+from ._references.unbalanced.growth import Growth
 from ._solve.solve import resolution, solve
 from ._solver.lbfgs import LBFGS
 from ._solver.methods import Sinkhorn
+from ._storage.saving import load, save
 
 if _typing.TYPE_CHECKING:
     from . import plot
@@ -41,6 +44,7 @@ __all__ = [
     "Flows",
     "Gibbs",
     "Grid",
+    "Growth",
     "Holdout",
     "Inertial",
     "InertialBridge",
@@ -57,8 +61,11 @@ __all__ = [
     "divergence",
     "fit",
     "great_circle",
+    "load",
     "plot",
     "resolution",
+    "save",
+    "snapshots",
     "solve",
 ]
 

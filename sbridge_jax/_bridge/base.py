@@ -13,7 +13,7 @@ from jax import lax
 from jax.core import Tracer
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from .._inputs.conversion import as_float, as_instants
+from .._inputs.calendar import Calendar
 from .._inputs.failures import Status, Verdict, blank_if
 from .._inputs.snapshots import Cloud, Grid, Snapshot
 from .._inputs.times import locate
@@ -24,10 +24,11 @@ from .._jax.series import Series
 from .._numerics.arrays import Scalar
 from .._numerics.compensated import Compensated
 from .._numerics.padding import resized, size_class
-from .._references.base import Unbalanced
+from .._references.base import Reference, Unbalanced
 from .._references.laws import NO_GRID, Interval, SpatialLaw, path_law
 from .._solver.systems.base import Potentials
-from . import readouts
+from . import fates, lineages, rasters, readouts
+from .arguments import Reader
 from .outside import announce_outside
 from .timeline import Timeline, between, first_rows, on_sites
 
@@ -45,6 +46,14 @@ class Start(NamedTuple):
 
     def resized(self, sizes: tuple[int, ...]) -> "Start":
         return Start(tuple(map(resized, self.potentials, sizes)), self.temperature)
+
+
+class Source(NamedTuple):
+    """What a bridge was solved from, beside its snapshots and times."""
+
+    reference: Reference
+    masses: tuple[Array, ...]  # if the population is open, since its snapshots then hold the plans' shares
+    penalties: tuple[Scalar | None, ...]
 
 
 class Bridge(Result):
@@ -76,6 +85,8 @@ class Bridge(Result):
     unbalanced: Unbalanced | None = eqx.field(repr=False)
     starts: Series = eqx.field(repr=False)  # one for each segment, padded likewise
     clock: Compensated = eqx.field(repr=False)
+    source: Source | None = eqx.field(repr=False)
+    calendar: Calendar | None = eqx.field(static=True, repr=False)
     throw: bool = eqx.field(static=True, repr=False)
 
     @property
@@ -85,7 +96,7 @@ class Bridge(Result):
 
     @property
     def times(self) -> Float[Array, "..."]:
-        """The snapshots' times."""
+        """The snapshots' times. Dates and durations are counted in their `unit`, from the first."""
         return self.clock.rounded
 
     @property
@@ -177,8 +188,8 @@ class Bridge(Result):
         return np.zeros((), self.cost.dtype) if self.unbalanced is None else self.unbalanced.log_totals[i]
 
     def _closed(self, name: str) -> Any:
-        if self.unbalanced is not None:
-            raise ValueError(f"{name} needs a closed population: no Soft snapshot, births or deaths.")
+        if self.unbalanced is not None or self.intervals.stacks[0].log_growth is not None:
+            raise ValueError(f"{name} needs a closed population: no Soft snapshot, births, deaths or growth.")
         return self._single()
 
     def _interval_within(self, i: int, max_entries: int) -> Interval:
@@ -209,14 +220,94 @@ class Bridge(Result):
 
     def _carried(self, readout: Callable, w: Any, i: int, side: int) -> Array:
         """From weights on one side of a plan to those on the other."""
-        here, there = self._ends(i)[side], self._ends(i)[1 - side]
-        weights = on_host(as_float(w, "w", masked=0.0)).astype(self.cost.dtype)
-        shape = here.mass.shape
-        if weights.shape[: len(shape)] != shape:
-            raise ValueError(f"w has shape {weights.shape}, but that snapshot's mass has shape {shape}.")
-        interval = self._interval(i, weights)
-        columns = resized(weights.reshape(here.mass.size, -1), interval.shape[side], axis=0)
-        return on_sites(there, self._counted(readout(interval, columns), i), weights.shape[len(shape) :])
+        there = self._ends(i)[1 - side]
+        weights = self._reader().per_site(w, i % len(self.intervals) + side, "w", lookup=False, masked=0.0)
+        interval = self._interval(i, weights.columns)
+        columns = resized(weights.columns.astype(self.cost.dtype), interval.shape[side], axis=0)
+        return on_sites(there, self._counted(readout(interval, columns), i), weights.trailing)
+
+    def expect(self, values: Any, of: int = -1, given: int = 0, *, at: Any = None) -> Any:
+        """For each site of snapshot `given`, the mean of `values` over its descendants or ancestors in `of`.
+
+        Labelled values give a labelled result. Names or categories give the probability of each: *fates*.
+        In an open population the mean is over the lines that reach `of`, and NaN if there are none.
+
+        Args:
+            values: for each site of snapshot `of`. Trailing axes carry over.
+            of, given: any two snapshots.
+            at: points of shape `(k, d)`, to take in place of the sites of `given`. They need not have been
+                in the solve. This needs a diffusion or an inertial reference.
+
+        >>> cells = [sb.Cloud([-1.0, 0.0, 1.0]), sb.Cloud([-2.0, 2.0]), sb.Cloud([-3.0, 3.0])]
+        >>> sb.solve(cells, sb.Brownian(0.5)).expect(["left", "right"]).round(2)
+           left  right
+        0   1.0    0.0
+        1   0.5    0.5
+        2   0.0    1.0
+        """
+        return fates.expect(self, values, of, given, at)
+
+    def carry(self, mass: Any, i: int = 0, j: int = -1) -> Any:
+        """Where this part of snapshot `i` is at snapshot `j`, before or after. It keeps its total.
+
+        Each site's `mass` is shared out as that site's descendants or ancestors are. Trailing axes carry
+        over, and a labelled mass gives a labelled result.
+
+        >>> cells = [sb.Cloud([-1.0, 0.0, 1.0]), sb.Cloud([-2.0, 2.0]), sb.Cloud([-3.0, 3.0])]
+        >>> np.asarray(sb.solve(cells, sb.Brownian(0.5)).carry([10, 10, 0], 0, 2), float).round(1).tolist()
+        [15.0, 5.0]
+        """
+        return fates.carry(self, mass, i, j)
+
+    def table(self, i: int = 0, j: int = 1, by: Any = None, *, max_entries: int = MAX_PLAN) -> Any:
+        """A DataFrame of how many go from each site of snapshot `i` to each of `j`, in the first one's units.
+
+        In an open population it counts those who are in both.
+
+        Args:
+            i, j: any two snapshots.
+            by: a group for each site, and then no plan is formed. A Series or a dict with the labels of
+                both snapshots, a pair with one for each, or the name of a level of the labels.
+            max_entries: a larger table is refused.
+
+        >>> bridge = sb.solve([[60, 30, 10], [50, 30, 20]], sb.Jump(np.ones((3, 3)), rate=0.01))
+        >>> bridge.table(by=["south", "south", "north"]).round()
+               north  south
+        north   10.0    0.0
+        south   10.0   80.0
+        """
+        return fates.table(self, i, j, by, max_entries)
+
+    def _means(self, columns: Any, of: int, given: int, points: Cloud | None) -> Any:
+        """For each site of `given`, or for `points` in their place, the sum of `columns` over its lines."""
+        forward = of > given
+        for k in range(of - 1, given - 1, -1) if forward else range(of + 1, given + 1):
+            i, far = (k, k + 1) if forward else (k - 1, k - 1)
+            if (
+                far != of
+                and (share := lineages.passed_on(self._timeline(), self.unbalanced, far, forward)) is not None
+            ):
+                columns = on_host(columns) * share[:, None]
+            if k == given and points is not None:
+                return self._means_at(columns, i, points, forward)
+            columns = self._step_means(columns, i, forward)
+        return columns
+
+    def _step_means(self, columns: Any, i: int, forward: bool) -> Any:
+        interval = self._interval(i, columns)
+        means = lineages.step_means(
+            interval, resized(columns, interval.shape[forward], axis=0), forward=forward
+        )
+        return resized(means, self._ends(i)[not forward].mass.size, axis=0)
+
+    def _means_at(self, columns: Any, i: int, points: Cloud, forward: bool) -> Any:
+        count = len(points.mass)
+        timeline = self._padded_timeline(columns, points)
+        if is_eager((timeline, columns, points)):
+            points = jax.tree.map(lambda leaf: resized(leaf, size_class(count), axis=0), points)
+        columns = resized(columns, timeline.intervals[i].shape[forward], axis=0)
+        found = lineages.means_at(timeline, columns, points, i=i, forward=forward)
+        return resized(self._settle(*found), count, axis=0)
 
     @abc.abstractmethod
     def log_factors(self, i: int = 0) -> tuple[Float[Array, "..."], Float[Array, "..."]]:
@@ -240,11 +331,11 @@ class Bridge(Result):
             t: any time from the first snapshot's to the last's, or an array of them, whose axes come first.
             grid: where the snapshots share none, a `Grid` (its mass is ignored) or a tuple of axes.
         """
-        times = self._times(t)
+        times = self._reader().times(t)
         if not times.rounded.size:
             raise ValueError("t is empty. Give at least one time.")
         if grid is not None:
-            cells = self._grid(grid)
+            cells = self._reader().grid(grid)
             timeline = self._padded_timeline(times, cells)
             return self._over_times(lambda time: readouts.marginal(timeline, time, cells), times)
         if len({snapshot.mass.shape for snapshot in self.snapshots}) == 1:
@@ -280,6 +371,18 @@ class Bridge(Result):
             )
         return as_results(stack.reshape(*shape, *stack.shape[1:]), like=self.cost)
 
+    def densities(self, times: Any = None, grid: Any = None) -> Any:
+        """The density in each cell at each time, as an `xarray.DataArray`. Over states, the share of each.
+
+        Args:
+            times: by default 21, evenly spaced.
+            grid: as for `marginal`. By default the snapshots' own, or a box around them.
+
+        >>> sb.solve(sb.datasets.two_suburbs(), sb.Brownian(0.8)).densities([0, 0.5, 1]).dims
+        ('time', 'x')
+        """
+        return rasters.as_data_array(self, times, grid)
+
     def density(self, t: Any, points: Any) -> Float[Array, " k"]:
         """The probability density at `points` of shape `(k, d)`. At a `Grid`'s own time, its cells'."""
         return self._at_points(readouts.density, t, points, log=False)
@@ -300,11 +403,17 @@ class Bridge(Result):
         """
 
     @abc.abstractmethod
-    def sample(self, key: PRNGKeyArray, num: Any, times: Any = None, *, weighted: bool = False) -> Any:
+    def sample(
+        self, key: PRNGKeyArray, num: Any, times: Any = None, *, start: Any = None, weighted: bool = False
+    ) -> Any:
         """Exact paths, of shape `(num, len(times), d)`. `times` defaults to the snapshots' own.
 
         On a grid, paths pass through cell centres at the snapshots' times. Over labelled states the
         result holds their indices, with shape `(num, len(times))`.
+
+        `start` is one point of the first snapshot's time for all the paths, or one for each. Under a
+        diffusion or inertia it need not have been in the solve. Over states it holds their labels or indices.
+        Under `BirthDeath` or `Growth` the paths are the lines that reach the last snapshot.
 
         With `weighted=True` the result is `(paths, weights)`. The weights, of shape `(num,)`, are all 1, and
         their derivative is that of each path's probability, so the mean of `weights * f(paths)` has an
@@ -312,16 +421,27 @@ class Bridge(Result):
         """
 
     def _drawn(
-        self, sampler: Callable, source: Any, key: PRNGKeyArray, num: Any, times: Any, *options: Any
+        self,
+        sampler: Callable,
+        source: Any,
+        key: PRNGKeyArray,
+        num: Any,
+        times: Any,
+        start: Any,
+        *options: Any,
     ) -> Any:
         if operator.index(num) < 1:
             raise ValueError(f"num must be at least 1, not {num}.")
-        moments = self.clock if times is None else as_instants(times, "times", self.cost.dtype)
+        moments = self.clock if times is None else self._reader().times(times, "times")
         if moments.rounded.ndim != 1:
             raise ValueError(f"times must be a vector, but has shape {moments.rounded.shape}.")
         num = operator.index(num)
-        count = size_class(num) if is_eager((source, key, moments)) else num
-        return first_rows(self._settle(*sampler(source, key, count, moments, *options)), num)
+        count = size_class(num) if is_eager((source, key, moments, start)) else num
+        if start is not None:
+            if (given := len(jax.tree.leaves(start)[0])) not in (1, num):
+                raise ValueError(f"start has {given} rows. It must have one, or one for each of {num} paths.")
+            start = jax.tree.map(lambda leaf: resized(leaf, count, axis=0), start)
+        return first_rows(self._settle(*sampler(source, key, count, moments, start, *options)), num)
 
     @abc.abstractmethod
     def _cross_entropy(self) -> Scalar:
@@ -333,7 +453,9 @@ class Bridge(Result):
         return self.intervals.stacks[0].law
 
     def _timeline(self) -> Timeline:
-        return Timeline(self._single().snapshots, self.intervals, self.clock)
+        return Timeline(
+            tuple(each.unlabelled() for each in self._single().snapshots), self.intervals, self.clock
+        )
 
     def _padded_timeline(self, *others: Any) -> Timeline:
         """For a readout whose result does not depend on the sizes of the snapshots."""
@@ -344,7 +466,7 @@ class Bridge(Result):
         return self._timeline().in_classes()
 
     def _at_points(self, readout: Callable, t: Any, points: Any, **options: bool) -> Any:
-        time, cloud = self._time(t), self._points(points)
+        time, cloud = self._reader().time(t), self._reader().points(points)
         count = len(cloud.mass)
         if is_eager((self.intervals, time, cloud)):
             cloud = cloud.resized(size_class(count))
@@ -370,38 +492,8 @@ class Bridge(Result):
             return as_arguments(self._in_classes().intervals[i], like=self.cost)
         return self._timeline().least_interval(i)
 
-    def _times(self, t: Any) -> Compensated:
-        dtype = self.cost.dtype
-        return t.astype(dtype) if isinstance(t, Compensated) else as_instants(t, "t", dtype)
-
-    def _time(self, t: Any) -> Compensated:
-        t = self._times(t)
-        if t.rounded.shape != ():
-            raise ValueError(
-                f"t must be a scalar, but has shape {t.rounded.shape}. For several times use jax.vmap."
-            )
-        return t
-
-    def _in_space(self, place: Tree, dimension: int, name: str) -> Tree:
-        path_law(self._law).in_space()
-        if dimension != self.snapshots[0].dimension:
-            raise ValueError(
-                f"{name} has dimension {dimension}, but the snapshots have {self.snapshots[0].dimension}."
-            )
-        dtype = self.cost.dtype
-        return jax.tree.map(lambda leaf: leaf if leaf.dtype == dtype else leaf.astype(dtype), place)
-
-    def _points(self, points: Any) -> Cloud:
-        if np.ma.is_masked(points):
-            raise ValueError("points has a masked entry, which has no meaning here. Leave that point out.")
-        cloud = points if isinstance(points, Cloud) else Cloud(points)
-        return self._in_space(cloud, cloud.dimension, "points")
-
-    def _grid(self, grid: Any) -> Grid:
-        if not isinstance(grid, Grid):
-            axes = grid if isinstance(grid, tuple | list) and np.ndim(grid[0]) else (grid,)
-            grid = Grid(np.ones([len(axis) for axis in axes], self.cost.dtype), *axes)
-        return self._in_space(grid, grid.dimension, "grid")
+    def _reader(self) -> Reader:
+        return Reader(self._single().snapshots, self._law, self.cost.dtype, self.calendar)
 
     def _settle(self, value: Tree, verdict: Verdict) -> Tree:
         return self._vouch(verdict.enforce(value)) if self.throw else blank_if(verdict.failed, value)

@@ -5,11 +5,14 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from .._inputs.alignment import with_coordinates
 from .._inputs.failures import Fault, Status, Verdict
-from .._inputs.snapshots import Cloud
+from .._inputs.labels import labels_of, realigned
+from .._inputs.snapshots import Cloud, Snapshot
 from .._inputs.times import locate, time_faults
 from .._jax.alike import scan_alike
 from .._jax.programs import program
@@ -18,9 +21,11 @@ from .._kernels.hidden.base import States
 from .._numerics.arrays import Scalar, dot, einsum
 from .._numerics.compensated import Compensated
 from .._numerics.logs import log_mass
-from .._numerics.sampling import draw_many
+from .._numerics.padding import resized
+from .._numerics.sampling import draw_from_rows, draw_many
 from .._references.inertial import splines
 from .._references.inertial.base import Hidden
+from . import lineages
 from .base import Bridge
 from .readouts import inside, point_faults
 from .timeline import Timeline, readout
@@ -50,7 +55,7 @@ class InertialBridge(Bridge):
 
     def velocity_moments(self, t: Any) -> tuple[Float[Array, " d"], Float[Array, "d d"]]:
         """The mean and the covariance of the velocity at time `t`."""
-        return self._settle(*_velocity_moments(self._timeline(), self._time(t)))
+        return self._settle(*_velocity_moments(self._timeline(), self._reader().time(t)))
 
     def mean_velocity(self, t: Any, points: Any) -> Points:
         """The mean velocity of the particles at `points`. At a snapshot, of those at the nearest site."""
@@ -65,36 +70,69 @@ class InertialBridge(Bridge):
     def phase_density(self, t: Any, points: Any, velocities: Any) -> Float[Array, " k"]:
         """The density μ(t, x, v) at `points` and `velocities`, both of shape `(k, d)`."""
         return self._settle(
-            *_phase_density(self._timeline(), self._time(t), *self._states(points, velocities))
+            *_phase_density(self._timeline(), self._reader().time(t), *self._states(points, velocities))
         )
 
     def control(self, t: Any, points: Any, velocities: Any) -> Points:
         """The acceleration a(t, x, v) = ε∇ᵥ log φ that steers the particles: dV = a dt + √ε dW."""
-        return self._settle(*_control(self._timeline(), self._time(t), *self._states(points, velocities)))
+        return self._settle(
+            *_control(self._timeline(), self._reader().time(t), *self._states(points, velocities))
+        )
 
     @property
     def action(self) -> Action:
         """The control's energy, and its time-symmetric form. It needs cells no wider than √(εh³/12)."""
-        return self._settle(*_action(self._closed("action")))[0]
+        return self._settle(*_action(self._closed("action")._timeline()))[0]
 
     @property
     def kl(self) -> Scalar:
         """KL(bridge | reference started from the first snapshot, with a flat law for the velocity)."""
-        return self._settle(*_action(self._closed("kl")))[1]
+        return self._settle(*_action(self._closed("kl")._timeline()))[1]
 
-    def sample(self, key: PRNGKeyArray, num: Any, times: Any = None, *, weighted: bool = False) -> Any:
+    def sample(
+        self, key: PRNGKeyArray, num: Any, times: Any = None, *, start: Any = None, weighted: bool = False
+    ) -> Any:
         """The positions of `sample_states`."""
-        return _positions(self.sample_states(key, num, times, weighted=weighted), weighted)
+        return _positions(self.sample_states(key, num, times, start=start, weighted=weighted), weighted)
 
-    def splines(self, key: PRNGKeyArray, num: Any, times: Any = None, *, weighted: bool = False) -> Any:
+    def splines(
+        self, key: PRNGKeyArray, num: Any, times: Any = None, *, start: Any = None, weighted: bool = False
+    ) -> Any:
         """Paths without their noise: the natural cubic splines through sampled points."""
-        return _positions(self.sample_states(key, num, times, noise=False, weighted=weighted), weighted)
+        return _positions(
+            self.sample_states(key, num, times, noise=False, start=start, weighted=weighted), weighted
+        )
 
     def sample_states(
-        self, key: PRNGKeyArray, num: Any, times: Any = None, *, noise: bool = True, weighted: bool = False
+        self,
+        key: PRNGKeyArray,
+        num: Any,
+        times: Any = None,
+        *,
+        noise: bool = True,
+        start: Any = None,
+        weighted: bool = False,
     ) -> Any:
         """Exact paths and their velocities, each of shape `(num, len(times), d)`. See `Bridge.sample`."""
-        return self._drawn(_sample, self._single(), key, num, times, noise, weighted)
+        hidden, snapshots, rows = self._single().hidden, self._timeline().snapshots, None
+        if start is not None:
+            points = self._reader().starting_points(start).unlabelled()
+            hidden, snapshots = self._through(points, 0), (points, *snapshots[1:])
+            rows = np.arange(len(points.mass), dtype=np.int32)
+        return self._drawn(
+            _sample, _Paths(hidden, snapshots, self.clock), key, num, times, rows, noise, weighted
+        )
+
+    def _through(self, points: Any, k: int) -> Hidden:
+        hidden, verdict = _through(self.hidden, points, k)
+        return hidden._replace(factors=self._settle(hidden.factors, verdict))
+
+    def _means(self, columns: Any, of: int, given: int, points: Cloud | None) -> Any:
+        if points is None and abs(of - given) == 1:
+            return super()._means(columns, of, given, None)
+        hidden = self.hidden if points is None else self._through(points, given)
+        count = (self.snapshots[given] if points is None else points).mass.size
+        return resized(lineages.hidden_means(hidden, columns, of, given), count, axis=0)
 
     def transport_cost(self, i: int = 0) -> Scalar:
         raise ValueError("An inertial action belongs to the whole path, not to one plan. Use cost or action.")
@@ -115,8 +153,11 @@ class InertialBridge(Bridge):
         raise ValueError("NoDrift needs a Markov reference. For an inertial one use Holdout or Flows.")
 
     def _states(self, points: Any, velocities: Any) -> tuple[Cloud, Points]:
-        cloud = self._points(points)
-        speeds = Cloud(velocities).points.astype(self.cost.dtype)
+        reader, given = self._reader(), Cloud(velocities)
+        cloud = reader.points(points)
+        given = with_coordinates(given, reader.coordinates, "velocities", "the snapshots")
+        rows = [axes and axes[:1] for axes in map(labels_of, (velocities, points))]
+        speeds = realigned(given.points, rows[0], rows[1], "velocities", "points").astype(self.cost.dtype)
         if speeds.shape != cloud.points.shape:
             raise ValueError(
                 f"velocities has shape {speeds.shape}, but points has shape {cloud.points.shape}."
@@ -182,11 +223,11 @@ def _control(timeline: Timeline, t: Compensated, points: Cloud, velocities: Poin
 
 
 @program()
-def _action(bridge: InertialBridge) -> tuple[tuple[Action, Scalar], Verdict]:
-    pairs = zip(bridge.intervals, bridge.snapshots, bridge.snapshots[1:], strict=False)
+def _action(timeline: Timeline) -> tuple[tuple[Action, Scalar], Verdict]:
+    pairs = zip(timeline.intervals, timeline.snapshots, timeline.snapshots[1:], strict=False)
     parts, faults = zip(*(interval.law.entropies(start, end) for interval, start, end in pairs), strict=True)
     forward, backward, first, last, sites = jnp.stack(parts).T
-    epsilon = bridge.hidden.model.frame.epsilon
+    epsilon = timeline.intervals[0].law.epsilon
     action = Action(
         2 * epsilon * forward.sum(), epsilon * (forward + backward).sum(), epsilon * (last[-1] - first[0])
     )
@@ -196,8 +237,29 @@ def _action(bridge: InertialBridge) -> tuple[tuple[Action, Scalar], Verdict]:
 
 
 @program()
+def _through(hidden: Hidden, points: Cloud, k: int) -> tuple[Hidden, Verdict]:
+    hidden, faults = hidden.through(points, k)
+    undefined = Fault(~jnp.isfinite(points.points).all(), Status.invalid_points, "points holds NaN or inf.")
+    return hidden, Verdict.of([undefined, *faults])
+
+
+class _Paths(NamedTuple):
+    """What a sample needs of a bridge."""
+
+    hidden: Hidden
+    snapshots: tuple[Snapshot, ...]
+    clock: Compensated
+
+
+@program()
 def _sample(
-    bridge: InertialBridge, key: PRNGKeyArray, num: int, times: Compensated, noise: bool, weighted: bool
+    bridge: _Paths,
+    key: PRNGKeyArray,
+    num: int,
+    times: Compensated,
+    start: Array | np.ndarray | None,
+    noise: bool,
+    weighted: bool,
 ) -> tuple[Any, Verdict]:
     model = bridge.hidden.model
     frame = bridge.hidden.model.frame
@@ -205,8 +267,14 @@ def _sample(
     factors = bridge.hidden.factors
     first_key, noise_key, *keys = jax.random.split(key, len(factors) + 2)
     log_law = factors[0].start + factors[0].behind + log_mass(masses[0])[:, None]
-    first, log_probability = draw_many(first_key, log_law.ravel(), num)
-    state = States(first // log_law.shape[1], first % log_law.shape[1], log_probability)
+    if start is None:
+        first, log_probability = draw_many(first_key, log_law.ravel(), num)
+        state = States(first // log_law.shape[1], first % log_law.shape[1], log_probability)
+    else:
+        rows = jnp.asarray(start)
+        state = States(
+            rows, *draw_from_rows(first_key, log_law.__getitem__, rows, jnp.zeros_like(log_law[0]))
+        )
     intervals = list(zip(model.chain.steps, keys, (each.end for each in factors), masses[1:], strict=True))
 
     def advance(state: States, interval: tuple) -> States:

@@ -3,14 +3,18 @@
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from .._jax.eager import constant, on_host
 from .._numerics.arrays import Scalar, dot
+from .._references.diffusion.base import Diffusion
+from .._references.diffusion.killed_transition import KilledTransition
 from .._references.known import WithKnownCells
-from . import readouts
+from . import lineages, readouts
 from .base import Bridge
 from .paths import sample_paths
-from .timeline import on_sites
+from .timeline import Timeline, on_sites
 
 
 class MarkovBridge(Bridge):
@@ -39,10 +43,39 @@ class MarkovBridge(Bridge):
     def backward_drift(self, t: Any, points: Any) -> Float[Array, "k d"]:
         return self._at_points(readouts.drift, t, points, backward=True)
 
-    def sample(self, key: PRNGKeyArray, num: Any, times: Any = None, *, weighted: bool = False) -> Any:
-        if self.unbalanced and self.unbalanced.deaths and len(self.intervals) > 1:
-            raise ValueError("Under BirthDeath each pair of snapshots has its own survivors. Solve one pair.")
-        return self._drawn(sample_paths, self._padded_timeline(key, times), key, num, times, weighted)
+    def sample(
+        self, key: PRNGKeyArray, num: Any, times: Any = None, *, start: Any = None, weighted: bool = False
+    ) -> Any:
+        start = None if start is None else self._start(start)
+        timeline = self._whole_lines(self._padded_timeline(key, times, start))
+        return self._drawn(sample_paths, timeline, key, num, times, start, weighted)
+
+    def _start(self, start: Any) -> Any:
+        """Points, if paths can start anywhere, and else the indices of sites."""
+        reader = self._reader()
+        if not self.snapshots[0].dimension:
+            return reader.states(start)
+        points: Any = reader.starting_points(start).unlabelled()
+        in_cells = isinstance(self._law, KilledTransition)
+        return (
+            points if isinstance(self._law, Diffusion) and not in_cells else reader.sites_at(points, in_cells)
+        )
+
+    def _whole_lines(self, timeline: Timeline) -> Timeline:
+        """With each choice weighted by the lines that go on from it to the last snapshot."""
+        count = len(self.intervals)
+        shares = [
+            lineages.passed_on(timeline._replace(snapshots=self.snapshots), self.unbalanced, k, forward=True)
+            for k in range(1, count)
+        ]
+        if not shares or shares[0] is None:
+            return timeline
+        arrivals: list[Any] = [np.ones(self.snapshots[-1].mass.size, self.cost.dtype)]
+        for i in reversed(range(count)):
+            lines = on_host(self._step_means(arrivals[0][:, None], i, forward=True))[:, 0]
+            lines = lines * shares[i - 1] if i else lines
+            arrivals.insert(0, lines / constant(lines.max()))
+        return lineages.weighted_by(timeline, arrivals[0], arrivals[1:])
 
     def _factored(self, name: str) -> "MarkovBridge":
         if isinstance(self._law, WithKnownCells):

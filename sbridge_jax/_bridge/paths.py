@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
 from .._inputs.failures import Fault, Status, Verdict
-from .._inputs.snapshots import as_series
+from .._inputs.snapshots import Cloud, as_series
 from .._inputs.times import Moment, Place, locate, time_faults
 from .._jax import control
 from .._jax.programs import program
@@ -17,36 +17,54 @@ from .._numerics.compensated import Compensated
 from .._numerics.logs import log_mass
 from .._numerics.sampling import Draw, draw_many
 from .._references.laws import NO_TIMES, Interval, MarkovLaw, Trip
+from .readouts import point_faults
 from .timeline import Timeline, is_light
 from .weights import with_weights
 
 
 @program(is_light)
 def sample_paths(
-    timeline: Timeline, key: PRNGKeyArray, num: int, times: Compensated, weighted: bool
+    timeline: Timeline, key: PRNGKeyArray, num: int, times: Compensated, start: Any, weighted: bool
 ) -> tuple[Any, Verdict]:
+    """`start` is None, or for each path the index of a site or a point of a `Cloud`."""
     snapshots, intervals, clock = timeline
     first_key, path_key, route_key = jax.random.split(key, 3)
     first, log_probability = draw_many(first_key, log_mass(intervals[0].ends.a), num)
 
-    def cross(rows: Array, item: tuple[Interval, PRNGKeyArray]) -> tuple[Array, tuple[Draw, Any]]:
-        (transition, ends, _), key = item
+    unseen, faults = None, []
+    if isinstance(start, Cloud):
+        unseen = intervals[0].law.route_from(first_key, intervals[0].ends, start)
+        faults = point_faults(timeline, None, start)
+    elif start is not None:
+        first = start
+        message = "start is a site that the first snapshot leaves empty."
+        faults = [Fault(~(intervals[0].ends.a[start] > 0).all(), Status.invalid_points, message)]
+    if start is not None:
+        log_probability = jnp.zeros_like(log_probability)
+
+    def cross(rows: Array, item: tuple[Interval, tuple]) -> tuple[Array, tuple[Draw, Any]]:
+        (transition, ends, *_), (key, index) = item
         columns, route = transition.route(key, ends, rows)
+        if unseen is not None:
+            columns, route = choose(index == 0, unseen, (columns, route))
         return columns.chosen, (columns, route)
 
-    crossings = intervals.zip(intervals.split(jax.random.split(route_key, len(intervals)))).scan(cross, first)
+    turns = jax.random.split(route_key, len(intervals)), jnp.arange(len(intervals))
+    crossings = intervals.zip(intervals.split(turns)).scan(cross, first)
     arrivals = crossings.map_stacks(lambda stack: stack[0]).whole()
     indices = jnp.concatenate([first[None], arrivals.chosen])
     log_probability += arrivals.log_probability.sum(axis=0)
 
     place = jax.vmap(locate, (None, 0))(clock, times)
-    faults = time_faults(place, "times")
+    faults += time_faults(place, "times")
     law = intervals[0].law
     in_space = all(law.view(snapshot).dimension for snapshot in snapshots)
     knots = indices
     if in_space:
         series = as_series(snapshots)
         knots = series.zip(series.split(indices)).map(lambda item: item[0].sites().points()[item[1]]).whole()
+    if isinstance(start, Cloud):
+        knots = knots.at[0].set(start.points)
     paths = knots[place.nearest]
     if isinstance(law, MarkovLaw):
         trips = intervals.split(Trip(indices[:-1], indices[1:], knots[:-1], knots[1:], route=None))

@@ -121,7 +121,7 @@ def _gauge(interval: Interval) -> Scalar:
 
 @program(is_light)
 def log_factors(interval: Interval, log_total: Scalar) -> tuple[Vector, Vector]:
-    transition, (f, g, a, b), _ = interval
+    transition, (f, g, a, b), *_ = interval
     start = f + transition.offsets[0] / transition.epsilon + transition.log_normaliser() + _gauge(interval)
     end = g + transition.offsets[1] / transition.epsilon - _gauge(interval)
     return jnp.where(a > 0, start + log_mass(a) + log_total, -jnp.inf), jnp.where(
@@ -134,7 +134,7 @@ def cross_entropy(timeline: Timeline, cost: Scalar) -> tuple[Scalar, Verdict]:
     """The part of `kl` that depends on the reference. It needs no cell volumes."""
     total = cost / timeline.intervals[0].law.epsilon
     faults = []
-    for (transition, ends, _), end in zip(timeline.unpadded(), timeline.snapshots[1:], strict=True):
+    for (transition, ends, *_), end in zip(timeline.unpadded(), timeline.snapshots[1:], strict=True):
         log_totals, found = transition.log_totals(end)
         total = total + (ends.a * log_totals).sum()
         faults = faults + found
@@ -145,17 +145,17 @@ def cross_entropy(timeline: Timeline, cost: Scalar) -> tuple[Scalar, Verdict]:
 def kl(timeline: Timeline, cost: Scalar) -> tuple[Scalar, Verdict]:
     log_volumes = [timeline.intervals[0].law.view(end).log_volumes() for end in timeline.snapshots[1:]]
     total, verdict = cross_entropy(timeline, cost)
-    for (_, (*_, b), _), log_volume in zip(timeline.unpadded(), log_volumes, strict=True):
+    for (_, (*_, b), *_), log_volume in zip(timeline.unpadded(), log_volumes, strict=True):
         total += dot(b, jnp.where(b > 0, log_mass(b) - log_volume, 0))
     flat = jnp.isinf(jnp.concatenate(log_volumes)).any()
     message = "kl needs cell volumes, and a grid with an axis of one cell has none."
     return total, Verdict.of([Fault(flat, Status.resolution, message)]).followed_by(verdict)
 
 
-def point_faults(timeline: Timeline, place: Place, points: Cloud) -> list[Fault]:
+def point_faults(timeline: Timeline, place: Place | None, points: Cloud) -> list[Fault]:
     finite = jnp.isfinite(points.points).all()
     undefined = Fault(~finite, Status.invalid_points, "points holds NaN or inf.")
-    return [*time_faults(place), undefined, _coarse(timeline, points)]
+    return [*([] if place is None else time_faults(place)), undefined, _coarse(timeline, points)]
 
 
 def _coarse(timeline: Timeline, given: Snapshot) -> Fault:
@@ -177,7 +177,7 @@ def density(
     place = locate(timeline.clock, t)
     moment = inside(place, place.at_snapshot)
     between = timeline.intervals.apply(
-        lambda interval: interval.law.log_density(interval.ends, moment, points), place.interval
+        lambda interval: interval.law.log_density(interval.ends_at(moment), moment, points), place.interval
     )
     observed = timeline.observed_density(place, points)
     message = "A Cloud has no density: t must lie strictly between the snapshots' times."
@@ -199,7 +199,8 @@ def drift(
     singular = (place.moment.passed if backward else place.moment.remaining) == 0
     moment = inside(place, singular)
     value = timeline.intervals.apply(
-        lambda interval: interval.law.drift(interval.ends, moment, points, backward), place.interval
+        lambda interval: interval.law.drift(interval.ends_at(moment), moment, points, backward),
+        place.interval,
     )
     message = (
         f"This drift is singular at the {'first' if backward else 'last'} snapshot: t must not be its time."
@@ -218,7 +219,7 @@ def log_factors_at(
 
     def both(interval: Interval) -> tuple[Vector, Vector]:
         forward, backward = (
-            interval.law.log_factor(interval.ends, moment, points, way) for way in (True, False)
+            interval.law.log_factor(interval.ends_at(moment), moment, points, way) for way in (True, False)
         )
         return forward + _gauge(interval), backward - _gauge(interval)
 
@@ -234,7 +235,7 @@ def marginal(timeline: Timeline, t: Compensated, grid: Grid) -> tuple[Float[Arra
     faults.append(_coarse(timeline, grid))
 
     def on_interval(interval: Interval) -> tuple[Array, Verdict]:
-        value, found = interval.law.marginal(interval.ends, place.moment, grid)
+        value, found = interval.law.marginal(interval.ends_at(place.moment), place.moment, grid)
         return value, Verdict.of([*time_faults(place), *faults, *found])
 
     return timeline.intervals.apply(on_interval, place.interval)
@@ -245,7 +246,7 @@ def marginal_in_place(timeline: Timeline, t: Compensated) -> tuple[Float[Array, 
     """The marginal on the support of snapshots that all have one shape."""
     place = locate(timeline.clock, t)
     first = timeline.snapshots[0]
-    a, b = timeline.intervals.apply(lambda interval: interval.ends[2:], place.interval)
+    a, b = timeline.intervals.apply(lambda interval: interval.ends_at(place.moment)[2:], place.interval)
     observed = jnp.where(place.nearest == place.interval, a, b).reshape(first.mass.shape)
     if not isinstance(timeline.intervals[0].law, PathLaw):
         return observed, Verdict.of(
@@ -253,9 +254,8 @@ def marginal_in_place(timeline: Timeline, t: Compensated) -> tuple[Float[Array, 
         )
 
     def occupation(interval: Interval) -> tuple[Array, Verdict]:
-        value, faults = interval.law.occupation(
-            interval.ends, inside(place, place.at_snapshot), timeline.snapshots
-        )
+        moment = inside(place, place.at_snapshot)
+        value, faults = interval.law.occupation(interval.ends_at(moment), moment, timeline.snapshots)
         faults = [fault._replace(found=fault.found & ~place.at_snapshot) for fault in faults]
         return value, Verdict.of([*time_faults(place), *faults])
 

@@ -1,5 +1,6 @@
 """From what users pass to arrays."""
 
+import math
 from typing import Any
 
 import jax
@@ -12,6 +13,10 @@ from .._jax.eager import as_array, namespace
 from .._jax.hardware import replicated
 from .._numerics.arrays import Scalar
 from .._numerics.compensated import Compensated, compensated
+from .labels import is_of, pandas
+from .limits import TooLarge
+
+_MOST_DENSIFIED = 2**28  # entries: 2 GB in float64
 
 
 def as_float(value: Any, name: str, masked: float | None = None) -> Any:
@@ -36,6 +41,7 @@ def as_instants(value: Any, name: str, dtype: Any = None) -> Compensated:
 
 def _as_real(value: Any, name: str, masked: float | None) -> Any:
     """A floating array, or one of JAX's wide integers, which a float may be too short to hold."""
+    value = _unwrapped(value, name)
     if np.ma.is_masked(value):
         if masked is None:
             raise ValueError(f"{name} has a masked entry, which has no meaning here. Fill it in.")
@@ -47,8 +53,9 @@ def _as_real(value: Any, name: str, masked: float | None) -> Any:
             value = np.asarray(value)
             if value.dtype.kind in "mM":
                 raise TypeError("dates and durations have no unit here. Convert them to, say, days or years.")
-            if value.dtype.kind in "OSU":
+            if value.dtype.kind in "OSUT":
                 value = np.asarray(value.tolist(), float)
+            value = value.astype(value.dtype.newbyteorder("="), copy=False)
         except (TypeError, ValueError) as error:
             raise TypeError(f"{name} must be an array of real numbers: {error}") from None
     value = replicated(value)
@@ -57,6 +64,25 @@ def _as_real(value: Any, name: str, masked: float | None) -> Any:
     if jnp.issubdtype(value.dtype, jnp.floating):
         return value.astype(np.float32) if value.dtype.itemsize < 4 else value
     return value if isinstance(value, jax.Array) and value.dtype.itemsize >= 4 else value.astype(float)
+
+
+def _unwrapped(value: Any, name: str) -> Any:
+    """What NumPy would not make an array of."""
+    if is_of(value, "pandas", "Series", "DataFrame", "Index"):
+        plain = value.to_numpy()
+        return np.where(pandas().isna(plain), np.nan, plain) if plain.dtype == object else plain
+    if is_of(value, "xarray", "DataArray"):
+        return value.data
+    if is_of(value, "torch", "Tensor"):
+        value = value.detach().to_dense()
+        return (value.float() if value.element_size() < 4 else value).numpy(force=True)
+    if hasattr(value, "tocsr"):
+        if math.prod(value.shape) > _MOST_DENSIFIED:
+            raise TooLarge(f"{name} is sparse, and too large to hold at shape {value.shape}.")
+        return value.toarray()
+    if is_of(value, "anndata", "AnnData") or is_of(value, "xarray", "Dataset"):
+        raise TypeError(f"{name} must be an array, not a whole {type(value).__name__}. See sb.snapshots.")
+    return value
 
 
 def as_parameters(value: Any, name: str, masked: float | None = None) -> Array:

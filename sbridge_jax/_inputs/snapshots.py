@@ -9,6 +9,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import Tracer
 from jaxtyping import Array, Float
 
 from .._jax.eager import as_array, as_results, namespace, on_host, seen
@@ -20,6 +21,8 @@ from .._numerics.padding import padded_stack, resized
 from .._numerics.reductions import any_of, largest, total
 from .conversion import as_coordinates, as_float, as_parameter, is_finite, repair
 from .failures import Fault, Status
+from .labels import Labelling, labels_of, realigned
+from .rasters import on_axes
 from .sites import Lattice, Scatter, Sites, cell_edges, cell_indices
 
 _SAME_CELL = 1e-3  # of its width: more than rounding, and less than any shift that was meant
@@ -30,6 +33,8 @@ class Snapshot(Module):
     """Masses, and the places that hold them."""
 
     mass: eqx.AbstractVar[Float[Array, "..."]]
+    labels: eqx.AbstractVar[Labelling | None]
+    growth: eqx.AbstractVar[Float[Array, " n"] | None]  # each site's rate, only while it is being solved
     paddable: eqx.AbstractClassVar[bool]  # each leaf has a row for each site, and the sites have no order
 
     @property
@@ -55,6 +60,9 @@ class Snapshot(Module):
     def density(self, points: "Cloud") -> Float[Array, " k"]:
         """The probability density at `points`, or NaN if there is no such thing."""
         return jnp.full_like(points.mass, jnp.nan)
+
+    def unlabelled(self) -> "Snapshot":
+        return self if self.labels is None else replaced(self, labels=None)
 
     def with_mass(self, mass: Float[Array, " n"]) -> "Snapshot":
         return replaced(self, mass=mass.reshape(self.mass.shape))
@@ -95,7 +103,8 @@ class Grid(Snapshot):
         mass: what each cell holds, of shape `tuple(map(len, axes))`: counts, probabilities, or a
             density if the grid is even. A solve divides it by its total. Cells may be empty
             or masked.
-        *axes: the cell centres along each axis, ascending or descending, not necessarily even.
+        *axes: the cell centres along each axis, ascending or descending, not necessarily even. A labelled
+            mass is aligned with them, and if there are none its own coordinates are the centres.
 
     >>> x = np.linspace(0, 1, 5)
     >>> sb.Grid(np.ones((5, 3)), x, x[:3]).mass.shape
@@ -105,10 +114,16 @@ class Grid(Snapshot):
     mass: Float[Array, "..."]
     axes: tuple[Float[Array, " _"], ...]
     _remainders: tuple[Float[Array, " _"], ...] = eqx.field(repr=False)
+    labels: Labelling | None = eqx.field(static=True, repr=False)
+    growth: Float[Array, " n"] | None = eqx.field(repr=False)
     paddable: ClassVar[bool] = False
 
     def __init__(self, mass: Any, *axes: Any) -> None:
-        self.mass = as_array(as_float(mass, "Grid's mass", masked=0.0))
+        self.labels = self.growth = None
+        given, mass = labels_of(mass), as_float(mass, "Grid's mass", masked=0.0)
+        if given is not None and not any(isinstance(axis, Tracer) for axis in axes):
+            mass, axes, self.labels = on_axes(np.asarray(mass), given, axes)
+        self.mass = as_array(mass)
         centres = [as_coordinates(axis, "Each of Grid's axes") for axis in axes]
         shapes = [axis.rounded.shape for axis in centres]
         if not axes or shapes != [(size,) for size in self.mass.shape] or self.mass.size == 0:
@@ -130,6 +145,19 @@ class Grid(Snapshot):
 
     def corner(self) -> Compensated:
         return Compensated(*(jnp.stack([axis[0] for axis in part]) for part in (self.axes, self._remainders)))
+
+    def centres(self) -> list[np.ndarray]:
+        """Along each axis, with every digit that was given."""
+        return [
+            np.add(*parts, dtype=float) for parts in zip(*seen((self.axes, self._remainders)), strict=True)
+        ]
+
+    def volumes(self) -> np.ndarray:
+        """Of the cells. An axis of one cell has no width."""
+        widths = [
+            np.abs(np.gradient(axis)) if len(axis) > 1 else np.full(1, np.inf) for axis in self.centres()
+        ]
+        return functools.reduce(np.multiply.outer, widths)
 
     def widths(self) -> list[Float[Array, " _"]]:
         """The cells' widths along each axis. An axis of one cell has none."""
@@ -189,10 +217,17 @@ class Cloud(Snapshot):
     points: Float[Array, "n d"]
     mass: Float[Array, " n"]
     _remainder: Float[Array, "n d"] = eqx.field(repr=False)
+    labels: Labelling | None = eqx.field(static=True, repr=False)
+    growth: Float[Array, " n"] | None = eqx.field(repr=False)
     paddable: ClassVar[bool] = True
 
     def __init__(self, points: Any, mass: Any = None) -> None:
         absent = None
+        given, of_mass = labels_of(points), labels_of(mass)
+        rows = given or of_mass
+        coordinates = given[1] if given and len(given) > 1 else None
+        self.labels = Labelling(rows[:1], coordinates) if rows else None
+        self.growth = None
         if np.ma.is_masked(points) and points.ndim:
             absent = points.mask.reshape(len(points), -1).any(axis=1)
             points = points.data[np.where(absent, absent.argmin(), np.arange(len(points)))]
@@ -205,7 +240,8 @@ class Cloud(Snapshot):
         self.points, self._remainder = parts
         if mass is None:
             mass = np.ones(shape[0], self.points.dtype)
-        mass = as_array(as_float(mass, "Cloud's mass", masked=0.0))
+        mass = as_float(mass, "Cloud's mass", masked=0.0)
+        mass = as_array(realigned(mass, of_mass, rows and rows[:1], "Cloud's mass", "its points"))
         if mass.shape != shape[:1]:
             raise ValueError(f"Cloud's mass has shape {mass.shape}, but there are {shape[0]} points.")
         self.mass = (
@@ -224,6 +260,10 @@ class Cloud(Snapshot):
     def corner(self) -> Compensated:
         return Compensated(self.points, self._remainder).at(0)
 
+    def exact_points(self) -> np.ndarray:
+        """With every digit that was given."""
+        return np.add(*seen((self.points, self._remainder)), dtype=float)
+
     def log_volumes(self) -> Float[Array, " n"]:
         raise ValueError("This needs cell volumes, and a Cloud has none. Use `cost`, or bin it into a Grid.")
 
@@ -240,6 +280,8 @@ class States(Snapshot):
     """Mass on labelled states that have no positions. Users pass a bare vector."""
 
     mass: Float[Array, " n"]
+    labels: Labelling | None = eqx.field(static=True, repr=False, default=None)
+    growth: Float[Array, " n"] | None = eqx.field(repr=False, default=None)
     paddable: ClassVar[bool] = True
 
     @property
@@ -315,4 +357,5 @@ def as_snapshot(value: Any, name: str) -> Snapshot:
             f"{name} has shape {mass.shape}, but a bare array must be a non-empty vector of masses. "
             "Wrap points in sb.Cloud, and a raster in sb.Grid."
         )
-    return States(as_array(mass))
+    given = labels_of(value)
+    return States(as_array(mass), Labelling(given) if given else None)

@@ -1,7 +1,7 @@
 """The parameters that a fit varies, as one unconstrained vector of dimensionless numbers."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -13,6 +13,17 @@ from .._jax.module import Module
 from .._references.base import Reference
 
 Coordinates = Float[Array | np.ndarray, " parameters"]
+
+
+class Part(NamedTuple):
+    """Of a reference, by the fields and keys that lead to it."""
+
+    path: tuple[Any, ...]
+
+    def of(self, tree: Any) -> Any:
+        for step in self.path:
+            tree = tree[step] if isinstance(tree, dict | tuple | list) else getattr(tree, str(step))
+        return tree
 
 
 class Chart(Module):
@@ -65,6 +76,12 @@ class Chart(Module):
             for entry in np.ndindex(leaf.shape)
         ]
 
+    @property
+    def parts(self) -> list[Part]:
+        """The leaves that are varied."""
+        paths = [path for path, _ in jax.tree.leaves_with_path(self.start)]
+        return [Part(tuple(map(_step, paths[k]))) for k in self.varied]
+
     def values_of(self, reference: Reference) -> np.ndarray:
         """The entries that the coordinates stand for."""
         leaves = jax.tree.leaves(reference)
@@ -87,6 +104,27 @@ class Chart(Module):
         for k, unit, positive, part in zip(self.varied, self.units, self.positive, parts, strict=True):
             leaves[k] = value(leaves[k], unit, positive, part.reshape(leaves[k].shape).astype(unit.dtype))
         return jax.tree.unflatten(structure, leaves)
+
+
+def paths_of(reference: Reference, where: Callable[[Any], Any]) -> Any:
+    """What `where` returns, with a `Part` in place of each part of the reference."""
+    distinct = jax.tree.map(lambda _: object(), reference)
+    parts: dict[int, Part] = {}
+
+    def visit(node: Any, path: tuple) -> None:
+        parts[id(node)] = Part(path)
+        for keys, child in jax.tree.leaves_with_path(node, lambda each: each is not node):
+            if keys and child is not None:
+                visit(child, (*path, _step(keys[0])))
+
+    visit(distinct, ())
+    return jax.tree.map(
+        lambda node: parts.get(id(node)), where(distinct), is_leaf=lambda node: id(node) in parts
+    )
+
+
+def _step(key: Any) -> str | int:
+    return next(getattr(key, name) for name in ("name", "key", "idx") if hasattr(key, name))
 
 
 def _size(leaf: Any) -> float:

@@ -58,6 +58,7 @@ def divergence(
     reference: Any,
     times: Any = None,
     *,
+    unit: Any = None,
     method: Method | None = None,
     tol: Any = None,
     max_steps: Any = MAX_STEPS,
@@ -83,7 +84,9 @@ def divergence(
     >>> round(float(sb.divergence(sb.Cloud(x), sb.Cloud(x + 3), sb.Brownian(0.5))), 3)  # 3² / 2
     4.5
     """
-    problem = as_problem([a, b], reference, times, names=("a", "b"))
+    problem, _ = as_problem(
+        [a, b], reference, [0.0, 1.0] if times is None else times, unit, throw=throw, names=("a", "b")
+    )
     if not isinstance(reference, Markov):
         raise ValueError("divergence needs a reference with no inertia, births or deaths. Use bridge.cost.")
     if any(penalty is None for penalty in problem.penalties):

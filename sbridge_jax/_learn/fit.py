@@ -1,6 +1,5 @@
 """Maximum likelihood for the parameters of a reference."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -14,14 +13,20 @@ from tqdm import tqdm
 
 from .._bridge.base import Bridge
 from .._inputs.failures import BridgeError, Status
+from .._inputs.labels import with_labels
 from .._inputs.limits import TooLarge
 from .._jax.eager import as_array
+from .._jax.module import replaced
 from .._references.base import Reference
+from .._references.labelled import labelled_like
+from .._solve.assembly import for_user
 from .._solve.problem import as_problem
 from .appraisal import appraise
+from .chart import paths_of
 from .curvature import Curvature
+from .evidence.base import Evidence
 from .intervals import flow_intervals
-from .objective import Objective, pose
+from .objective import Objective, as_evidence, pose
 from .search import Point, Search
 
 MAX_HESSIAN = 100  # parameters; each costs a gradient's work
@@ -57,11 +62,13 @@ class Curve(NamedTuple):
     interval: tuple[float, float]
 
 
-class _Optimum(NamedTuple):
+class Found(NamedTuple):
     objective: Objective
     coordinates: np.ndarray
     errors: np.ndarray
     size: float
+    evidence: tuple[Evidence, ...]  # as it was given, but for its labels
+    selection: Any  # what `where` returns, with the path of each part in its place
 
 
 class Fit(eqx.Module):
@@ -90,7 +97,7 @@ class Fit(eqx.Module):
     loss: float
     steps: int
     bridge: Bridge = eqx.field(repr=False)
-    _optimum: _Optimum = eqx.field(repr=False)
+    _optimum: Found = eqx.field(repr=False)
 
     @property
     def converged(self) -> bool:
@@ -99,11 +106,12 @@ class Fit(eqx.Module):
 
     def intervals(
         self, bridge: Bridge | None = None, level: float = 0.9, *, i: int = 0, total: Any = None
-    ) -> tuple[np.ndarray, np.ndarray]:
+    ) -> tuple[Any, Any]:
         """For each cell of `bridge.plan(i)`, the least and the most people that may really have moved so.
 
         They are learnt from how the fit's `Flows` scatter about their own plan, and so count chance,
         clustered sampling and the misfit of the reference. Over the cells, a share `level` should be right.
+        If the bridge has labels, they are DataFrames.
 
         Args:
             bridge: one under the fitted reference, such as for a later year. By default the fit's own.
@@ -116,7 +124,11 @@ class Fit(eqx.Module):
         True
         """
         bridge = self.bridge if bridge is None else bridge
-        return flow_intervals(self.bridge, self._optimum.objective.evidence, bridge, i, level, total)
+        ends = flow_intervals(self.bridge, self._optimum.objective.evidence, bridge, i, level, total)
+        axes = tuple(each.labels and each.labels.flat() for each in bridge._ends(i))
+        if all(each is None or each.are_default for each in axes):
+            return ends
+        return with_labels(ends[0], axes), with_labels(ends[1], axes)
 
     def curve(self, index: int = 0) -> Curve:
         """The log likelihood around the fit along parameter number `index`, with the others held still.
@@ -129,7 +141,7 @@ class Fit(eqx.Module):
         >>> [round(end, 1) for end in found.curve().interval]
         [0.6, 0.9]
         """
-        objective, best, errors, size = self._optimum
+        objective, best, errors, size, *_ = self._optimum
         if not 0 <= index < len(best):
             raise IndexError(f"index = {index} is out of range: the fit has {len(best)} parameters.")
         chart = objective.chart
@@ -152,7 +164,8 @@ class Fit(eqx.Module):
             objective, point = objective.evaluate(best + offset * along, warm, objective.compiled_once)
             losses = [point.loss if point.loss < math.inf else math.nan, *losses]
             warm = point.warm
-        gains = np.nan_to_num(size, nan=1) * (self.loss - np.array(losses))
+        least = objective.evaluate(best, self.bridge, objective.compiled_once)[1].loss
+        gains = np.nan_to_num(size, nan=1) * (least - np.array(losses))
         values = np.array([value(offset) for offset in offsets[::-1]])
         estimate = value(0.0)
         stderr = float(chart.values_of(chart.errors(best, errors))[index])
@@ -167,6 +180,7 @@ def fit(
     evidence: Any,
     times: Any = None,
     *,
+    unit: Any = None,
     where: Callable[[Any], Any] | None = None,
     tol: Any = None,
     max_steps: int = 1000,
@@ -178,7 +192,7 @@ def fit(
     It compiles what it needs, and cannot itself be put under `jit`, `vmap` or `grad`.
 
     Args:
-        marginals, times: as for `solve`.
+        marginals, times, unit: as for `solve`.
         reference: the process to fit, holding the starting values.
         evidence: `Flows`, `Holdout` or `NoDrift`, or a list of them.
         where: a function from the reference to the leaves or subtrees to vary. By default epsilon,
@@ -197,7 +211,9 @@ def fit(
     True
     """
     where = where or (lambda reference: reference.learned())
-    objective, size = pose(as_problem(marginals, reference, times), evidence, where, tol)
+    problem, legend = as_problem(marginals, reference, times, unit, throw=True)
+    evidence = as_evidence(evidence, legend)
+    objective, size = pose(problem, evidence, where, tol)
     chart = objective.chart
     dtype = objective.problem.dtype
     with tqdm(desc="Fitting", unit=" solves", disable=not progress) as bar:
@@ -245,15 +261,18 @@ def fit(
                 status = Status.precision
     if throw and status != Status.converged:
         raise BridgeError(f"{_UNPINNED} {doubt}" if doubt else _FAILURES[status])
+    fitted = chart.at(point.coordinates)
     return Fit(
-        reference=chart.at(point.coordinates),
+        reference=labelled_like(fitted, legend.reference),
         stderr=where(chart.errors(point.coordinates, errors)),
         identified=assessed and status == Status.converged and not unpinned.any(),
         status=status,
         loss=point.loss,
         steps=steps,
-        bridge=dataclasses.replace(point.warm, throw=throw),
-        _optimum=_Optimum(objective, point.coordinates, errors, size),
+        bridge=for_user(replaced(point.warm, throw=throw), problem._replace(reference=fitted), legend),
+        _optimum=Found(
+            objective, point.coordinates, errors, size, evidence, paths_of(problem.reference, where)
+        ),
     )
 
 

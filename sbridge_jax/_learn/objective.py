@@ -18,6 +18,7 @@ from .._jax.programs import program
 from .._jax.series import Series
 from .._numerics.arrays import Scalar, dot
 from .._solve.join import solve_problem
+from .._solve.labelling import Legend
 from .._solve.problem import Problem
 from .._solver.options import MAX_STEPS, make_settings
 from .._solver.stopping import Settings
@@ -118,13 +119,19 @@ class Objective(NamedTuple):
         return (high.gradient.astype(float) - low.gradient) / (high.coordinates - low.coordinates)[index]
 
 
-def pose(problem: Problem, evidence: Any, where: Callable[[Any], Any], tol: Any) -> tuple[Objective, float]:
-    """The objective, and the number of observations behind it."""
+def as_evidence(evidence: Any, legend: Legend) -> tuple[Evidence, ...]:
     evidence = tuple(evidence) if isinstance(evidence, Sequence) else (evidence,)
     if not evidence or not all(isinstance(each, Evidence) for each in evidence):
         raise TypeError(
             "evidence must be sb.Flows(counts), sb.Holdout(t, snapshot) or sb.NoDrift(), or a list of them."
         )
+    return tuple(each.aligned(legend) for each in evidence)
+
+
+def pose(
+    problem: Problem, evidence: tuple[Evidence, ...], where: Callable[[Any], Any], tol: Any
+) -> tuple[Objective, float]:
+    """The objective, and the number of observations behind it."""
     if any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves((problem, evidence))):
         raise TypeError("fit cannot run under jit, vmap or grad. Differentiate through sb.solve instead.")
     Verdict.of(problem.checked()[1]).enforce(None)

@@ -18,6 +18,7 @@ _LEAST_MISFIT, _USUAL_MISFIT, _MOST_MISFIT = 1e-4, 0.3, 30.0
 _MOST_BIAS = 30.0  # of the log mean
 _NODES = 4000  # of the table of quantiles against the mean
 _HALVINGS = 50
+_NUDGE = 1e-4  # for a slope. At a small misfit the loss is a difference of huge terms, and rounds at 1e-7
 _ENOUGH_CELLS = 20  # to show a trend, or a fit that is too close
 _TOO_CLOSE = 0.1  # of Poisson's deviation. Only a reference made from the counts themselves leaves so little
 
@@ -69,9 +70,8 @@ class Scatter(NamedTuple):
         bias = -_MOST_BIAS * enough, _MOST_BIAS * enough
         bounds = clusters, np.log([_LEAST_MISFIT, _MOST_MISFIT]), bias, bias
         starts = [(start, math.log(_USUAL_MISFIT), 0, 0) for start in (0, clusters[1] / 2)]
-        best = law(
-            min((minimize(loss, each, bounds=bounds) for each in starts), key=lambda found: found.fun).x
-        )
+        trials = (minimize(loss, each, bounds=bounds, options={"eps": _NUDGE}) for each in starts)
+        best = law(min(trials, key=lambda found: found.fun).x)
         large = cells.at(best._means(cells) >= best.cluster)
         return best._replace(ranks=np.sort(best._below(large.counts, best._means(large))))
 

@@ -120,6 +120,11 @@ class Reference(Module):
         """The faults in the parameters, and a copy in which placeholders stand for the faulty ones."""
 
     @property
+    def keeps_sites(self) -> bool:
+        """Whether the snapshots must have the same sites, in one order."""
+        return False
+
+    @property
     def has_sizes(self) -> bool:
         return False
 

@@ -12,12 +12,12 @@ from jax import lax
 from jax.core import Tracer
 from jaxtyping import Array
 
-from .._inputs.conversion import as_float, as_parameter
+from .._inputs.conversion import as_float, as_parameter, repair
 from .._inputs.failures import Fault, Status
 from .._inputs.limits import MAX_BYTES
 from .._inputs.snapshots import Snapshot
 from .._jax.batching import pooled
-from .._jax.eager import as_array
+from .._jax.eager import as_array, seen
 from .._jax.module import replaced
 from .._kernels.base import Kernel
 from .._kernels.dense import Dense, raised
@@ -28,6 +28,7 @@ from .._numerics.reductions import sums
 from .base import Segment, Shape, checked_positive
 from .centring import cost_points
 from .costs import TracedCost
+from .labelled import ParameterLabels, WithLabels, noted
 from .laws import Ends, Transition
 from .markov import Markov
 from .reduced import from_entries, from_matrix, held, streamed
@@ -41,13 +42,14 @@ _TOO_DEAR = (
     "Mass must make moves whose cost over epsilon is too large for this precision to tell them apart. Use "
     "float64 or a larger epsilon. If a huge cost is meant to forbid a move, the problem is infeasible."
 )
+_UNDEFINED = "Gibbs' cost holds NaN or -inf."
 _COPIES = 5  # of the matrix, that a solve holds at once
 _LARGEST_PADDED = 2**24  # entries. Padding takes three more copies of the matrix
 _NEGLIGIBLE = 1e-4  # in the log kernel
 _MOST_ROUNDING = 0.06  # the spacing of floats at the plan's mean log kernel. A plan is then within 1%
 
 
-class Gibbs(Markov):
+class Gibbs(Markov, WithLabels):
     """The kernel exp(-cost / ε), for any cost. It gives plans, but has no times between snapshots.
 
     Args:
@@ -70,14 +72,16 @@ class Gibbs(Markov):
     max_entries: int = eqx.field(static=True)
     max_bytes: float | int = eqx.field(static=True)
     _pattern: Pattern | None = eqx.field(repr=False)  # if the cost is sparse, where its values are
-    _remainder: Array | None = eqx.field(repr=False)
+    _remainder_cost: Array | None = eqx.field(repr=False)
+    labels: ParameterLabels = eqx.field(static=True, repr=False)
     symmetric: ClassVar[bool] = False
 
     def __init__(
         self, cost: Any, epsilon: Any = 1.0, *, max_entries: int = 2**29, max_bytes: Any = MAX_BYTES
     ) -> None:
         self.epsilon = as_parameter(epsilon, "epsilon")
-        self._pattern = self._remainder = None
+        self._pattern = self._remainder_cost = None
+        self.labels = noted(cost=cost)
         if callable(cost):
             # As a `Partial`, a plain function is structure, and can pass through `jax.jit`.
             self.cost = jax.tree_util.Partial(cost) if jax.tree_util.all_leaves([cost]) else cost
@@ -91,13 +95,21 @@ class Gibbs(Markov):
                         f"Gibbs' cost must be a matrix or a callable, but has shape {cost.shape}."
                     )
             self.cost = as_array(cost)
-            self._remainder = _needed_remainder(cost, epsilon)
+            self._remainder_cost = _needed_remainder(cost, epsilon)
         self.max_entries = max_entries
         self.max_bytes = max_bytes
 
+    def roles(self) -> dict[str, str]:
+        return {"cost": "ij"}
+
     def checked(self) -> tuple["Gibbs", list[Fault]]:
         epsilon, fault = checked_positive(self.epsilon, "epsilon")
-        return replaced(self, epsilon=epsilon), [fault]
+        if not self.labels:
+            return replaced(self, epsilon=epsilon), [fault]
+        # The kernel would find this too, but could not say where.
+        valid = seen(self.cost) > -np.inf
+        undefined = Fault(~valid.all(), Status.invalid_reference, _UNDEFINED)
+        return replaced(self, epsilon=epsilon, cost=repair(self.cost, valid, 0)), [fault, undefined]  # pyright: ignore[reportArgumentType]
 
     def padded(self, shape: Shape, padded: Shape) -> "Gibbs | None":
         if self._pattern or math.prod(padded) > _LARGEST_PADDED:
@@ -107,9 +119,9 @@ class Gibbs(Markov):
         if self.cost.shape != shape:
             return None
         cost, remainder = jax.tree.map(
-            lambda matrix: matrix_resized(matrix, *padded), (self.cost, self._remainder)
+            lambda matrix: matrix_resized(matrix, *padded), (self.cost, self._remainder_cost)
         )
-        return replaced(self, cost=cost, _remainder=remainder)
+        return replaced(self, cost=cost, _remainder_cost=remainder)
 
     def connect(self, pair: Segment, closed: bool) -> tuple["GibbsTransition", list[Fault]]:
         start, end = pair.snapshots
@@ -125,12 +137,12 @@ class Gibbs(Markov):
         elif (given := (self._pattern or self.cost).shape) != shape:
             raise ValueError(f"Gibbs' cost has shape {given}, but the snapshots have sizes {shape}.")
         elif self._pattern:
-            reduced = from_entries(self._pattern, self.cost, self._remainder, masses, epsilon)
+            reduced = from_entries(self._pattern, self.cost, self._remainder_cost, masses, epsilon)
         else:
-            reduced = from_matrix(self.cost, self._remainder, masses, epsilon)
+            reduced = from_matrix(self.cost, self._remainder_cost, masses, epsilon)
         faults += [
             Fault(reduced.underivable, Status.no_derivative, _NO_DERIVATIVE),
-            Fault(reduced.undefined, Status.invalid_reference, "Gibbs' cost holds NaN or -inf."),
+            Fault(reduced.undefined, Status.invalid_reference, _UNDEFINED),
         ]
         return GibbsTransition(reduced.kernel, reduced.offsets, self.epsilon, self.epsilon), faults  # pyright: ignore[reportCallIssue]
 
@@ -139,6 +151,13 @@ class Gibbs(Markov):
         return math.prod(shape) <= min(
             self.max_entries, self.max_bytes / (_COPIES * self.epsilon.dtype.itemsize)
         )
+
+
+def without_callable(reference: Any) -> Any:
+    """With a tuple of its arrays in place of a callable cost. The rest of that may not leave a `jit`."""
+    if not (isinstance(reference, Gibbs) and callable(reference.cost)):
+        return reference
+    return replaced(reference, cost=tuple(filter(eqx.is_array, jax.tree.leaves(reference.cost))))
 
 
 def _needed_remainder(costs: Any, epsilon: Any) -> Array | None:
@@ -164,7 +183,8 @@ class GibbsTransition(Transition):
         return self.frozen is not None and math.prod(self.fixed.shape) <= _LARGEST_PADDED
 
     def resized(self, rows: int, columns: int) -> "GibbsTransition":
-        fixed = replaced(self.fixed, log_kernel=matrix_resized(self.fixed.log_matrix(), rows, columns))
+        fixed: Any = self.fixed
+        fixed = replaced(fixed, log_kernel=matrix_resized(fixed.log_kernel, rows, columns))
         return replaced(self, fixed=fixed, offsets=both_resized(self.offsets, rows, columns))
 
     @property

@@ -26,6 +26,7 @@ from .._solver.systems.pair import Pair
 from .base import Posed, Segment, Solved
 from .jump.chains import Jumping
 from .jump.transitions import JumpTransition
+from .labelled import ParameterLabels, WithLabels, noted
 from .laws import Advanced, Ends, Interval, MarkovLaw, SpatialLaw, Transition, Trip
 from .markov import Markov, OverMotion, stranded
 
@@ -40,7 +41,7 @@ _TOO_MANY = (
 )
 
 
-class Known(OverMotion):
+class Known(OverMotion, WithLabels):
     """`motion`, given that some cells of the plan are known. It decides only where everyone else goes.
 
     The same cells hold between each two successive snapshots. A fit varies the parameters of `motion`.
@@ -60,6 +61,7 @@ class Known(OverMotion):
     motion: Markov
     cells: Table | None
     stayers: Float[Array, "..."] | None
+    labels: ParameterLabels = eqx.field(static=True, repr=False)
 
     def __init__(self, motion: Any, cells: Any = None, *, stayers: Any = None) -> None:
         if not isinstance(motion, Markov):
@@ -69,6 +71,14 @@ class Known(OverMotion):
         self.motion = motion
         self.cells = None if cells is None else as_parameters(cells, "cells", masked=np.nan)
         self.stayers = None if stayers is None else as_parameters(stayers, "stayers", masked=np.nan)
+        self.labels = noted(cells=cells, stayers=stayers)
+
+    def roles(self) -> dict[str, str]:
+        return {"cells": "ij", "stayers": "i"}
+
+    @property
+    def keeps_sites(self) -> bool:
+        return self.stayers is not None or self.motion.keeps_sites
 
     def learned(self) -> Any:
         return self.motion.learned()

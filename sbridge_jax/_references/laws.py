@@ -16,7 +16,7 @@ from .._kernels.base import Kernel, Summary, power_of
 from .._kernels.frozen import Frozen
 from .._kernels.sweeper import PlanOperator
 from .._numerics.arrays import Scalar, Vector
-from .._numerics.logs import log_mass
+from .._numerics.logs import log_mass, tilted
 from .._numerics.padding import both_resized, resized
 from .._numerics.sampling import Draw
 from .._solver.systems.marginals import Marginal
@@ -51,6 +51,7 @@ class Interval(NamedTuple):
     law: Any  # a `Transition`, a `PathLaw` or both. Each has a `kernel`
     ends: Ends
     steady: Any = None  # a `Steady`, if the law has a frozen kernel
+    log_growth: Any = None  # under `Growth`, the log of `ends.a` over the earlier snapshot
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -65,7 +66,15 @@ class Interval(NamedTuple):
         if self.shape == (rows, columns):
             return self
         steady = self.steady and self.steady.resized(rows, columns)
-        return Interval(self.law.resized(rows, columns), self.ends.resized(rows, columns), steady)
+        log_growth = None if self.log_growth is None else resized(self.log_growth, rows)
+        return Interval(self.law.resized(rows, columns), self.ends.resized(rows, columns), steady, log_growth)
+
+    def ends_at(self, moment: Moment) -> Ends:
+        """The ends, weighted as the population is at this moment, when only part of its growth has come."""
+        if self.log_growth is None:
+            return self.ends
+        grown = tilted(self.ends.a, -moment.remaining * self.log_growth)
+        return self.ends._replace(a=grown / grown.sum())
 
     def log_matrix(self) -> tuple[Float[Array, "n m"], Ends]:
         """The log kernel and its ends, in the form whose derivative in the temperature is most accurate."""

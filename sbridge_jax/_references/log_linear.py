@@ -14,13 +14,14 @@ from .._jax.eager import as_array, namespace, seen
 from .._jax.module import replaced
 from .base import Segment
 from .gibbs import Gibbs, GibbsTransition
+from .labelled import ParameterLabels, WithLabels, noted
 from .markov import Markov
 
 STAY = "stay"
 _RARE = 8  # a covariate that is nearly always zero is measured by this share of its range
 
 
-class LogLinear(Markov):
+class LogLinear(Markov, WithLabels):
     """The kernel exp(Σ coefficient · covariate). It gives plans, but has no times between snapshots.
 
     Fitted to `Flows`, it is a Poisson regression with an effect for each origin and each destination. A fit
@@ -46,6 +47,7 @@ class LogLinear(Markov):
     covariates: dict[str, Float[Array, "_ _"]] = eqx.field(repr=False)
     coefficients: dict[str, Float[Array, "..."]]
     same_regions: bool = eqx.field(static=True, repr=False)
+    labels: ParameterLabels = eqx.field(static=True, repr=False)
     symmetric: ClassVar[bool] = False
 
     def __init__(self, covariates: Any, coefficients: Any = None, *, stay: Any = None) -> None:
@@ -55,6 +57,7 @@ class LogLinear(Markov):
         if self.same_regions and STAY in covariates:
             raise ValueError(f'With stay given, no covariate may be named "{STAY}".')
         coefficients = {} if coefficients is None else coefficients
+        coefficients = dict(coefficients)
         if unknown := set(coefficients) - set(covariates):
             raise ValueError(f"coefficients has {sorted(unknown)}, which covariates does not.")
         self.covariates = {name: _covariate(value, name) for name, value in covariates.items()}
@@ -64,6 +67,14 @@ class LogLinear(Markov):
         }
         if self.same_regions and not (isinstance(stay, float) and stay == -np.inf):
             self.coefficients[STAY] = as_parameters(stay, "stay")
+        self.labels = noted(covariates=dict(covariates), coefficients={STAY: stay})
+
+    def roles(self) -> dict[str, str]:
+        return {"covariates": "ij", "coefficients": "i"}
+
+    @property
+    def keeps_sites(self) -> bool:
+        return self.same_regions
 
     def learned(self) -> Any:
         return self.coefficients
@@ -126,6 +137,7 @@ def _covariate(value: Any, name: str) -> Array:
     if covariate.ndim != 2:
         raise ValueError(
             f"The covariate {name!r} has shape {covariate.shape}, and must have two axes. Write x[:, None] "
-            "for the origin's value, and x[None, :] for the destination's."
+            "for the origin's value, and x[None, :] for the destination's; for a Series, x.to_frame() and "
+            "x.to_frame().T."
         )
     return covariate

@@ -66,6 +66,10 @@ class OverMotion(Reference):
         return self.motion.dearer_when_fast
 
     @property
+    def keeps_sites(self) -> bool:
+        return self.motion.keeps_sites
+
+    @property
     def has_sizes(self) -> bool:
         return self.motion.has_sizes
 

@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .._bridge.base import Bridge, Start
+from .._bridge.base import Bridge, Source, Start
 from .._bridge.inertial import InertialBridge
 from .._bridge.markov import MarkovBridge
 from .._inputs.failures import Verdict
@@ -14,8 +14,11 @@ from .._jax.module import replaced
 from .._jax.series import Series
 from .._numerics.padding import resized
 from .._references.base import Unbalanced
+from .._references.gibbs import without_callable
+from .._references.labelled import map_layers
 from .._solver.implicit.rule import nan_derivative_if
 from .grouping import Grouping
+from .labelling import Legend
 from .problem import Problem
 
 
@@ -44,6 +47,8 @@ def assembled(problem: Problem, outcomes: Series, verdict: Verdict, throw: bool)
         "unbalanced": unbalanced,
         "starts": outcomes.map_stacks(lambda each: each.start),
         "clock": problem.times,
+        "source": None,
+        "calendar": None,
         "throw": throw,
     }
     return MarkovBridge(**fields) if first.hidden is None else InertialBridge(**fields, hidden=first.hidden)
@@ -65,7 +70,10 @@ def unpadded(bridge: Bridge, problem: Problem, grouping: Grouping) -> Bridge:
     elif len(set(sizes := grouping.sizes[0])) == 1:
         intervals = intervals.map_stacks(lambda stack: stack.resized(*sizes[:2]))
     starts = bridge.starts.map_stacks(Start.resized, grouping.sizes)
-    snapshots, unbalanced = problem.snapshots, bridge.unbalanced
+    snapshots = tuple(
+        each if each.growth is None else replaced(each, growth=None) for each in problem.snapshots
+    )
+    unbalanced = bridge.unbalanced
     if unbalanced is not None:
         unbalanced = unbalanced._replace(
             deaths=tuple(map(_on_sites_of, unbalanced.deaths, snapshots)),
@@ -75,6 +83,13 @@ def unpadded(bridge: Bridge, problem: Problem, grouping: Grouping) -> Bridge:
         shares = map(_on_sites_of, [ends[0].a, *(each.b for each in ends)], snapshots)
         snapshots = tuple(replaced(each, mass=mass) for each, mass in zip(snapshots, shares, strict=True))
     return replaced(bridge, snapshots=snapshots, intervals=intervals, unbalanced=unbalanced, starts=starts)
+
+
+def for_user(bridge: Bridge, problem: Problem, legend: Legend) -> Bridge:
+    """With its labels, and with what `save` needs."""
+    masses = () if bridge.unbalanced is None else tuple(each.mass for each in problem.snapshots)
+    source = Source(map_layers(without_callable, problem.reference), masses, problem.penalties)
+    return replaced(bridge, snapshots=legend.on(bridge.snapshots), source=source, calendar=legend.calendar)
 
 
 def _on_sites_of(values: Any, snapshot: Snapshot) -> Any:

@@ -33,6 +33,7 @@ def solve_problem(
     invalid = Verdict.of(faults + option_faults(settings))
     if throw:
         invalid.enforce(None)
+    problem = problem.with_growth_on_sites()
     least = Grouping.of(problem)
     grouping = least.in_classes(problem)
     segments = grouping.snapshots(problem).zip(grouping.starts(starts))
@@ -53,6 +54,7 @@ def _solve_traced(
         problem = problem._replace(snapshots=jax.tree.map(lax.optimization_barrier, problem.snapshots))
     problem, faults = problem.with_checked_parameters()
     invalid = Verdict.of(faults + option_faults(settings))
+    problem = problem.with_growth_on_sites()
     grouping = Grouping.of(problem)
     segments = grouping.snapshots(problem).zip(grouping.starts(starts))
     bridge, verdict, checked = _solved(problem._replace(snapshots=()), segments, settings, invalid, throw)

@@ -1,6 +1,5 @@
 """A user's snapshots, reference and times, in one dtype and checked."""
 
-import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from .._inputs import tables
+from .._inputs.calendar import Calendar, as_dates, as_elapsed
 from .._inputs.conversion import repair
 from .._inputs.failures import Fault, Status
 from .._inputs.snapshots import Snapshot, Soft, as_snapshot
@@ -21,7 +22,10 @@ from .._jax.module import replaced
 from .._jax.programs import LIGHT_SITES, program
 from .._numerics.arrays import Scalar
 from .._numerics.compensated import Compensated
+from .._references import labelled
 from .._references.base import Reference, Segment
+from .._references.unbalanced.growth import Growth
+from .labelling import Legend, aligned, refuse_by_name
 
 
 class Problem(NamedTuple):
@@ -59,6 +63,12 @@ class Problem(NamedTuple):
         pairwise = self.reference.is_pairwise(soft=bool(self.penalties))
         return self.sizes and (self.sizes[first : first + 1] if pairwise else self.sizes)
 
+    def with_growth_on_sites(self) -> "Problem":
+        if not isinstance(self.reference, Growth):
+            return self
+        reference, snapshots = self.reference.onto(self.snapshots)
+        return self._replace(reference=reference, snapshots=snapshots)
+
     def whole(self) -> Segment:
         return Segment(self.snapshots, durations(self.times), self.penalties, self.sizes, self.shared)
 
@@ -95,36 +105,58 @@ def _repaired(problem: Problem) -> Problem:
     return problem.checked()[0]
 
 
-def _check_labels(marginals: Any, names: Sequence[str]) -> None:
-    """pandas would align these by label, and a solve goes by position."""
-    series = [
-        (name, each.index) for name, each in zip(names, marginals, strict=True) if hasattr(each, "iloc")
-    ]
-    for (first, labels), (second, others) in itertools.pairwise(series):
-        if not labels.equals(others) and set(labels) == set(others):
-            raise ValueError(
-                f"{first} and {second} have the same labels in different orders, but states are matched by "
-                "position. Put both in the reference's order with reindex, or drop the labels with to_numpy."
-            )
-
-
-def as_problem(marginals: Any, reference: Any, times: Any, names: Sequence[str] = ()) -> Problem:
-    """Everything in the dtype that the snapshots and the reference promote to."""
+def as_problem(
+    marginals: Any, reference: Any, times: Any, unit: Any = None, *, throw: bool, names: Sequence[str] = ()
+) -> tuple[Problem, Legend]:
+    """Aligned, with no labels, and in the dtype that the snapshots and the reference promote to."""
     if not isinstance(reference, Reference):
         raise TypeError(
             f"reference must be a process such as sb.Brownian(epsilon), not {type(reference).__name__}."
         )
-    if hasattr(marginals, "columns"):
-        raise TypeError(
-            "marginals is a table. Pass a list of its columns, such as [table.before, table.after]."
-        )
+    if tables.is_table(marginals):
+        marginals = tables.snapshots(marginals)
     if isinstance(marginals, Snapshot | Soft) or len(marginals) < 2:
         raise ValueError("marginals must be a sequence of at least two snapshots.")
     names = tuple(names or (f"marginals[{index}]" for index in range(len(marginals))))
-    _check_labels(marginals, names)
     parts = [(each.snapshot, each.penalty) if isinstance(each, Soft) else (each, None) for each in marginals]
     snapshots, penalties = zip(*parts, strict=True)
     snapshots = tuple(map(as_snapshot, snapshots, names))
+    times, calendar = _elapsed(snapshots, times, unit)
+    has_labels = labelled.has_labels(reference) or any(each.labels for each in snapshots)
+    if has_labels:
+        snapshots, reference = aligned(snapshots, reference, names)
+    if isinstance(reference, Growth):
+        reference = reference.for_each(snapshots, names)
+    if has_labels and throw and is_eager((snapshots, reference)):
+        with np.errstate(invalid="ignore", over="ignore"):
+            refuse_by_name(snapshots, reference, names)
+    legend = Legend(tuple(each.labels for each in snapshots), reference, calendar)
+    snapshots = tuple(each.unlabelled() for each in snapshots)
+    return _in_one_dtype(snapshots, labelled.unlabelled(reference), times, names, penalties), legend
+
+
+def _elapsed(snapshots: Sequence[Snapshot], times: Any, unit: Any) -> tuple[Any, Calendar | None]:
+    """The times as numbers. By default they are those of the table that the snapshots came from."""
+    own = [each.labels and each.labels.time for each in snapshots]
+    if times is None and any(each is not None for each in own):
+        if any(each is None for each in own):
+            raise ValueError("Only some of the snapshots came from a table with times. Give all the `times`.")
+        times = own
+    if (dates := as_dates(times, "times")) is None:
+        if unit is not None:
+            raise ValueError("unit is for times that are dates or durations, and these are plain numbers.")
+        return times, None
+    calendar = Calendar.of(dates[0], unit)
+    return as_elapsed(times, calendar, "times"), calendar
+
+
+def _in_one_dtype(
+    snapshots: tuple[Snapshot, ...],
+    reference: Reference,
+    times: Any,
+    names: tuple[str, ...],
+    penalties: tuple,
+) -> Problem:
     leaves, structure = jax.tree.flatten(
         (snapshots, reference, penalties if jax.tree.leaves(penalties) else ())
     )

@@ -6,11 +6,16 @@ import equinox as eqx
 import jax
 from jax.core import Tracer
 
-from .._bridge.base import Bridge
+from .._bridge.base import Bridge, Start
+from .._inputs.alignment import same_set
+from .._inputs.labels import Labelling, positions
 from .._jax.series import Series
+from .._numerics.padding import resized
 from .._solver.methods import Method
 from .._solver.options import MAX_STEPS, make_settings
+from .assembly import for_user
 from .join import solve_problem
+from .labelling import Legend
 from .problem import Problem, as_problem
 
 
@@ -19,6 +24,7 @@ def solve(
     reference: Any,
     times: Any = None,
     *,
+    unit: Any = None,
     method: Method | None = None,
     tol: Any = None,
     max_steps: Any = MAX_STEPS,
@@ -33,9 +39,12 @@ def solve(
 
     Args:
         marginals: two or more snapshots: each a `Grid`, a `Cloud` or a bare vector of masses, which
-            `Soft` may wrap.
+            `Soft` may wrap; or a table that `snapshots` can cut with no more said. Labels are aligned.
         reference: the process to stay close to, such as `Brownian(epsilon)`.
-        times: the snapshots' times, increasing. By default they are evenly spaced over [0, 1].
+        times: the snapshots' times, increasing: numbers, dates or durations. By default they are those of
+            the table that the snapshots came from, or else evenly spaced over [0, 1].
+        unit: with dates or durations, the unit of time of ε, of rates and of velocities: a name such as
+            "year" or "hour", or a duration. By default a day.
         method: how to iterate. It changes the speed, never the answer.
         tol: the largest L1 distance allowed between a snapshot and the plan's marginal. By default 1e-8
             in float64 and 1e-4 in float32, where rounding may ease it as far as 1e-3. At 1e-4 or less the
@@ -53,10 +62,12 @@ def solve(
     >>> round(float(bridge.marginal(0.75) @ x), 3)
     0.5
     """
-    problem = as_problem(marginals, reference, times).sized()
+    problem, legend = as_problem(marginals, reference, times, unit, throw=throw)
+    problem = problem.sized()
     traced = any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(problem))
     settings = make_settings(problem.dtype, method, tol, max_steps, history, progress, traced)
-    bridge, verdict = solve_problem(problem, settings, _starts_from(init, problem), throw)
+    bridge, verdict = solve_problem(problem, settings, _starts_from(init, problem, legend), throw)
+    bridge = for_user(bridge, problem, legend)
     if not throw:
         return bridge
     checked = verdict.enforce(unchecked := _outputs(bridge))
@@ -68,7 +79,7 @@ def _outputs(bridge: Bridge) -> list[Any]:
     return [bridge.status, bridge.error, bridge.steps, bridge.cost, bridge.history]
 
 
-def resolution(marginals: Any, reference: Any, times: Any = None) -> Any:
+def resolution(marginals: Any, reference: Any, times: Any = None, *, unit: Any = None) -> Any:
     """The `resolution` that `Inertial`, or `Brownian` under a potential, would choose for this problem.
 
     Compute it outside `jit`, `vmap` or `grad`, from values like those that will occur. It serves while they
@@ -78,13 +89,32 @@ def resolution(marginals: Any, reference: Any, times: Any = None) -> Any:
     >>> sb.resolution([sb.Cloud([-1.0, 1.0])] * 3, sb.Inertial(1.0))  # velocities and middle nodes
     (32, 56)
     """
-    return as_problem(marginals, reference, times).sized().sizes
+    return as_problem(marginals, reference, times, unit, throw=False)[0].sized().sizes
 
 
-def _starts_from(init: Bridge | None, problem: Problem) -> Series | None:
+def _starts_from(init: Bridge | None, problem: Problem, legend: Legend) -> Series | None:
     if init is None:
         return None
     shapes, expected = ([each.mass.shape for each in group.snapshots] for group in (init, problem))
     if shapes != expected:
         raise ValueError(f"init joins snapshots of shapes {shapes}, but marginals have shapes {expected}.")
-    return init.starts
+    orders = [
+        _order(old.labels, new) if old.mass.ndim == 1 else None
+        for old, new in zip(init.snapshots, legend.sites, strict=True)
+    ]
+    if all(order is None for order in orders):
+        return init.starts
+
+    def reordered(first: int, start: Start) -> Start:
+        pairs = zip(start.potentials, orders[first:], strict=False)
+        parts = (part if order is None else resized(part[order], len(part)) for part, order in pairs)
+        return start._replace(potentials=tuple(parts))
+
+    return Series.of([reordered(*each) for each in enumerate(init.starts)])
+
+
+def _order(old: Labelling | None, new: Labelling | None) -> Any:
+    """Of a start's sites, if they have the same labels in another order. Any start gives the same answer."""
+    return (
+        positions(old.flat(), new.flat(), "init", "marginals") if old and new and same_set(old, new) else None
+    )

@@ -75,7 +75,7 @@ class Task(NamedTuple):
         )
         potentials = solution.potentials if cost_only else implicit_potentials(system, fixed_point)
         solved = read(system, potentials, optimal_value(system, fixed_point))
-        for law, ends, _ in lax.stop_gradient(solved.intervals):
+        for law, ends, *_ in lax.stop_gradient(solved.intervals):
             verdict = verdict.then(law.doubts(ends))
         return Outcome(
             solved=solved,

@@ -7,6 +7,7 @@ from ._densities import animation, densities
 from ._diagnostics import convergence, likelihood
 from ._paths import paths, phase_portrait
 from ._plans import flows, moves, plan
+from ._sankey import sankey
 
 __all__ = [
     "animation",
@@ -18,4 +19,5 @@ __all__ = [
     "paths",
     "phase_portrait",
     "plan",
+    "sankey",
 ]

@@ -2,24 +2,37 @@
 
 from typing import Any
 
-import jax
 import numpy as np
 from matplotlib import pyplot
 from matplotlib.animation import FuncAnimation
 from matplotlib.axes import Axes
-from matplotlib.collections import QuadMesh
+from matplotlib.collections import LineCollection, QuadMesh
 from matplotlib.colors import PowerNorm
 
 from .._bridge.base import Bridge
+from .._bridge.rasters import on_grid, times_or_even
 from .._inputs.snapshots import Grid
 from .._references.laws import path_law
-from ._canvas import canvas, centres, places, time_colours, times_or_even, volumes
+from ._canvas import (
+    as_time_axis,
+    canvas,
+    legend_beside,
+    name_coordinates,
+    on_time_axis,
+    site_names,
+    time_colours,
+    time_name,
+)
+
+_MOST_NAMED = 10  # states, one for each of Matplotlib's colours
+_FEW_STATES = 500  # with more, each time takes a second or longer
+_WIDE = 10  # the largest share over the median, from which the scale is logarithmic
 
 
 def densities(bridge: Bridge, times: Any = None, *, grid: Grid | None = None, ax: Any = None) -> Any:
     """The density at several times: curves on one axes in one dimension, and a row of images in two.
 
-    Over the states of a `Jump`, each state's share against time.
+    Over the states of a `Jump`, each state's share against time, with names for the ten that change most.
 
     Args:
         bridge: a solved bridge.
@@ -32,19 +45,19 @@ def densities(bridge: Bridge, times: Any = None, *, grid: Grid | None = None, ax
     5
     """
     if not path_law(bridge._law).view(bridge.snapshots[0]).dimension:
-        ax = canvas(ax)
-        times = times_or_even(bridge, times, 50)
-        ax.plot(times, np.asarray(bridge.marginal(times)).reshape(len(times), -1))
-        ax.set(xlabel="time", ylabel="share of each state")
-        return ax
+        few = bridge.snapshots[0].mass.size <= _FEW_STATES
+        return _shares(canvas(ax), bridge, times_or_even(bridge, times, 50 if few else 5))
     times = times_or_even(bridge, times, 5)
     axes, values = _rasters(bridge, times, grid)
     if len(axes) == 1:
         ax = canvas(ax)
         colours = time_colours(bridge)
         for t, value in zip(times, values, strict=True):
-            ax.plot(axes[0], value, color=colours.to_rgba(t), label=f"t = {t:g}")
+            ax.plot(
+                axes[0], value, color=colours.to_rgba(on_time_axis(bridge, t)), label=time_name(bridge, t)
+            )
         ax.set(xlabel="position", ylabel="density")
+        name_coordinates(ax, bridge, "x")
         ax.legend()
         return ax
     if ax is None:
@@ -58,7 +71,8 @@ def densities(bridge: Bridge, times: Any = None, *, grid: Grid | None = None, ax
         )
     meshes = [_image(panel, axes, value, values) for panel, value in zip(panels, values, strict=True)]
     for panel, t in zip(panels, times, strict=True):
-        panel.set_title(f"t = {t:g}")
+        panel.set_title(time_name(bridge, t))
+        name_coordinates(panel, bridge, "xy" if panel is panels[0] else "x")
     panels[0].figure.colorbar(meshes[0], ax=list(panels), label="density", shrink=0.8)
     return panels
 
@@ -85,10 +99,11 @@ def animation(
         mesh = _image(ax, axes, values[0], values)
         ax.figure.colorbar(mesh, ax=ax, label="density")
         show = mesh.set_array
+    name_coordinates(ax, bridge)
 
     def draw(frame: int) -> list:
         show(values[frame].T)
-        return [ax.set_title(f"t = {times[frame]:.6g}")]
+        return [ax.set_title(time_name(bridge, times[frame]))]
 
     return FuncAnimation(ax.get_figure(root=True), draw, len(times), interval=80)  # pyright: ignore[reportArgumentType]
 
@@ -101,26 +116,29 @@ def _image(ax: Axes, axes: list[np.ndarray], value: np.ndarray, every: np.ndarra
 
 
 def _rasters(bridge: Bridge, times: np.ndarray, grid: Grid | None) -> tuple[list[np.ndarray], np.ndarray]:
-    """The grid's axes, and the density in its cells at each time."""
     if (dimension := bridge._single().snapshots[0].dimension) not in (1, 2):
         raise ValueError(
             f"Densities need 1 or 2 dimensions, but the snapshots have {dimension}. Try sb.plot.paths."
         )
-    grid = _covering(bridge) if grid is None else bridge._grid(grid)
-    return centres(grid), (np.asarray(bridge.marginal(times, grid)) / volumes(grid)).clip(0)
+    return on_grid(bridge, times, grid)
 
 
-_same_cells = jax.jit(Grid.matches)
-
-
-def _covering(bridge: Bridge) -> Grid:
-    grids = [each for each in bridge.snapshots if isinstance(each, Grid)]
-    if len(grids) == len(bridge.snapshots) and all(
-        each.mass.shape == grids[0].mass.shape and _same_cells(grids[0], each) for each in grids
-    ):
-        return grids[0]
-    occupied = np.concatenate([points[shares > 0] for points, shares in map(places, bridge.snapshots)])
-    low = occupied.min(axis=0)
-    high = occupied.max(axis=0)
-    margin = 0.15 * (high - low).max() or 1.0
-    return bridge._grid(tuple(np.linspace(low - margin, high + margin, 60).T))
+def _shares(ax: Axes, bridge: Bridge, times: np.ndarray) -> Axes:
+    """The states that change most have a colour and a name."""
+    shares = np.asarray(bridge.marginal(times)).reshape(len(times), -1)
+    x = on_time_axis(bridge, times)
+    named, others = np.split(np.argsort(-np.ptp(shares, axis=0), kind="stable"), [_MOST_NAMED])
+    named = named[np.argsort(-shares[-1, named])] if len(others) else np.sort(named)
+    curves = [np.column_stack([x, shares[:, k]]) for k in others]
+    rest = ax.add_collection(
+        LineCollection(curves, colors="0.8", linewidths=0.5, rasterized=len(others) > 500)
+    )
+    handles = [*ax.plot(x, shares[:, named]), *[rest] * bool(len(others))]
+    names = site_names(bridge, 0)
+    names = [*(named if names is None else names[named]), f"{len(others):,} others"]
+    legend_beside(ax, handles, names[: len(handles)])
+    if shares.min() > 0 and shares.max() > _WIDE * np.median(shares):
+        ax.set_yscale("log")
+    as_time_axis(ax.xaxis, bridge)
+    ax.set_ylabel("share of each state")
+    return ax

@@ -5,8 +5,9 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from .._bridge.base import Bridge
+from .._bridge.rasters import snapshot_times
 from .._learn.fit import Fit
-from ._canvas import canvas, snapshot_times, time_colours
+from ._canvas import canvas, on_time_axis, time_colours, time_name
 
 
 def convergence(bridge: Bridge, *, ax: Axes | None = None) -> Axes:
@@ -23,7 +24,13 @@ def convergence(bridge: Bridge, *, ax: Axes | None = None) -> Axes:
     colours = time_colours(bridge)
     for t, error in zip(snapshot_times(bridge), errors.T, strict=True):
         style = "o-" if len(errors) < 40 else "-"
-        ax.semilogy(1 + np.arange(len(error)), error, style, color=colours.to_rgba(t), label=f"t = {t:g}")
+        ax.semilogy(
+            1 + np.arange(len(error)),
+            error,
+            style,
+            color=colours.to_rgba(on_time_axis(bridge, t)),
+            label=time_name(bridge, t),
+        )
     ax.set(xlabel="step", ylabel="L1 error")
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     ax.legend()
@@ -50,5 +57,6 @@ def likelihood(fit: Fit, index: int = 0, *, ax: Axes | None = None) -> Axes:
         ax.legend()
     if curve.values[0] > 0 and curve.values[-1] > 10 * curve.values[0]:
         ax.set_xscale("log")
-    ax.set(xlabel=curve.name, ylabel="log likelihood, less its value at the fit")
+    ax.set_xlabel(curve.name, parse_math=False)
+    ax.set_ylabel("log likelihood, less its value at the fit")
     return ax

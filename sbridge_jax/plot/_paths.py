@@ -10,8 +10,10 @@ from matplotlib.collections import LineCollection
 
 from .._bridge.base import Bridge
 from .._bridge.inertial import InertialBridge
+from .._bridge.rasters import snapshot_times
 from .._references.laws import PathLaw
-from ._canvas import canvas, snapshot_times, time_colours
+from ._canvas import as_time_axis, canvas, name_coordinates, on_time_axis, site_names, time_colours
+from ._names import name_ticks
 
 
 def paths(
@@ -40,9 +42,15 @@ def paths(
     curves = np.asarray(sample(_key(key), num, times), float).reshape(num, len(times), -1)
     ax = canvas(ax)
     if curves.shape[2] == 1:
-        curves = np.dstack([np.broadcast_to(times, curves.shape[:2]), curves])
-        ax.set(xlabel="time", ylabel="position" if bridge.snapshots[0].dimension else "state")
+        curves = np.dstack([np.broadcast_to(on_time_axis(bridge, times), curves.shape[:2]), curves])
+        as_time_axis(ax.xaxis, bridge)
+        ax.set_ylabel("position" if bridge.snapshots[0].dimension else "state")
+        name_coordinates(ax, bridge, "y")
+        if not bridge.snapshots[0].dimension and (names := site_names(bridge, 0)) is not None:
+            visited = np.unique(curves[..., 1]).astype(int)
+            name_ticks(ax.yaxis, visited, names[visited])
     else:
+        name_coordinates(ax, bridge)
         ax.set_aspect("equal")
     return _trace(ax, bridge, curves[..., :2], times, knots)
 
@@ -84,12 +92,12 @@ def _schedule(bridge: Bridge, per_leg: int) -> tuple[np.ndarray, slice]:
 
 def _trace(ax: Axes, bridge: Bridge, curves: np.ndarray, times: np.ndarray, knots: slice) -> Axes:
     colours = time_colours(bridge)
-    count = len(curves)
+    count, times = len(curves), on_time_axis(bridge, times)
     segments = np.stack([curves[:, :-1], curves[:, 1:]], axis=2).reshape(-1, 2, 2)
     shades = colours.to_rgba(np.tile((times[1:] + times[:-1]) / 2, count))
     ax.add_collection(LineCollection(list(segments), colors=shades, linewidths=0.8, alpha=0.6))
     dots = curves[:, knots].reshape(-1, 2)
     ax.scatter(dots[:, 0], dots[:, 1], 9, colours.to_rgba(np.tile(times[knots], count)), zorder=3)
     if ax.get_xlabel() != "time":
-        ax.figure.colorbar(colours, ax=ax, label="time", shrink=0.8)
+        as_time_axis(ax.figure.colorbar(colours, ax=ax, shrink=0.8).ax.yaxis, bridge)
     return ax

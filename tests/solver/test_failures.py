@@ -1,7 +1,6 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pandas as pd
 import pytest
 
 import sbridge_jax as sb
@@ -82,13 +81,3 @@ def test_the_error_of_an_unfinished_solve_is_its_plans(steps, epsilon):
 def test_malformed_input(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
-
-
-def test_what_pandas_would_read_differently_is_refused():
-    table, reference = pd.DataFrame({"before": [3, 1], "after": [2, 1]}, ["a", "b"]), sb.Jump(np.ones((2, 2)))
-    with pytest.raises(ValueError, match="different orders"):
-        sb.solve([table.before, table.after.sort_values()], reference)
-    with pytest.raises(TypeError, match="list of its columns"):
-        sb.solve(table, reference)
-    with pytest.raises(TypeError, match="times.*days or years"):
-        sb.solve([table.before, table.after], reference, np.array(["2010", "2020"], "datetime64[ns]"))

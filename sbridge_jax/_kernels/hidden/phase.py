@@ -19,6 +19,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from ..._inputs.sites import Lattice, Sites
 from ..._jax import control, hardware
 from ..._jax.batching import batch_max
+from ..._jax.module import replaced
 from ..._numerics.arrays import Scalar, Vector
 from ..._numerics.logs import log_mass
 from ..._numerics.sampling import inverse_cdf
@@ -63,16 +64,16 @@ class Phase(Step):
 
     def reversed(self) -> "Phase":
         free = None if self.free is None else -self.free
-        turned = self.end, self.start, self.middle, self.arriving, self.leaving
-        return Phase(*turned, -self.direction, free, self.site_block)
+        turned = {"start": self.end, "end": self.start, "leaving": self.arriving, "arriving": self.leaving}
+        return replaced(self, **turned, direction=-self.direction, free=free)
 
     def variants(self) -> Variants:
         variants = self._by_site_block()
         if self.free is None or max(self.leaving.shape) < _REPAYS_HALVING:
             return variants
         # Tempering draws the nodes together, and past the last stage every other one will do.
-        lattices = jax.tree.map(_halved, (self.middle, self.leaving, self.arriving))
-        coarse = Phase(self.start, self.end, *lattices, self.direction, self.free)
+        lattices = {"middle": self.middle, "leaving": self.leaving, "arriving": self.arriving}
+        coarse = replaced(self, **jax.tree.map(_halved, lattices))
         suffices = batch_max(coarse.middle.axes[0][1] - coarse.middle.axes[0][0]) <= WIDEST_MIDDLE_GAP
         return Variants(jnp.where(suffices, 0, variants.cheapest_exact + 1), (coarse, *variants.options))
 
@@ -194,8 +195,8 @@ class Phase(Step):
         return self.reversed().carry(message, mass)
 
     def tempered(self, scale: Scalar) -> "Phase":
-        parts = self.start, self.end, self.middle, self.leaving, self.arriving
-        return Phase(*jax.tree.map(lambda axis: axis / jnp.sqrt(scale), parts), self.direction, self.free)
+        parts = {name: getattr(self, name) for name in ("start", "end", "middle", "leaving", "arriving")}
+        return replaced(self, **jax.tree.map(lambda axis: axis / jnp.sqrt(scale), parts))
 
     def draw(self, key: PRNGKeyArray, state: States, message: Message, mass: Vector) -> States:
         arriving = self.reversed()._to_middle(message, mass)

@@ -10,6 +10,7 @@ import numpy as np
 from ..._bridge.base import Bridge
 from ..._jax.module import Module
 from ..._numerics.arrays import Scalar
+from ..._solve.labelling import Legend
 from ..._solve.problem import Problem
 from ..search import Point
 
@@ -60,6 +61,10 @@ class Evidence(Module):
 
     @abc.abstractmethod
     def appraise(self, optimum: Optimum) -> Appraisal: ...
+
+    def aligned(self, legend: Legend) -> "Evidence":
+        """In the order of the snapshots' labels and on their calendar, with none of its own."""
+        return self
 
     def beside(self, problem: Problem) -> "Evidence":
         """This evidence, read in the light of the snapshots."""

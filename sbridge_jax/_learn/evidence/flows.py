@@ -14,11 +14,13 @@ from scipy.special import kl_div, ndtri, stdtrit
 
 from ..._bridge.base import Bridge
 from ..._inputs.conversion import as_float
+from ..._inputs.labels import Axes, culprit, labels_of, realigned
 from ..._jax.eager import as_array
 from ..._jax.module import replaced
 from ..._numerics.arrays import Scalar, Vector
 from ..._numerics.logs import LOG_ZERO
 from ..._numerics.poisson import MOST_BELOW, log_series_below
+from ..._solve.labelling import Legend
 from ..._solve.problem import Problem
 from .base import Appraisal, Evidence, Optimum, chance_deviance, count
 
@@ -70,15 +72,20 @@ class Flows(Evidence):
     size: np.ndarray
     i: int = eqx.field(static=True)
     below: int | None = eqx.field(static=True)
+    labels: Axes | None = eqx.field(static=True, repr=False)
 
     def __init__(self, counts: Any, i: int = 0, *, size: Any = None, below: Any = None) -> None:
+        self.labels = labels_of(counts)
         counts = np.asarray(as_float(counts, "Flows' counts", masked=math.nan), float)
         if counts.ndim != 2:
             raise ValueError(f"Flows' counts must be a matrix, but have shape {counts.shape}.")
         known = ~np.isnan(counts)
         counts = np.where(known, counts, 0)
         if not (np.isfinite(counts).all() and (counts >= 0).all() and counts.any()):
-            raise ValueError("Flows' counts must be finite and non-negative, or NaN, and not all zero.")
+            words = culprit(counts, np.isinf(counts) | (counts < 0), self.labels)
+            raise ValueError(
+                f"Flows' counts must be finite and non-negative, or NaN, and not all zero.{words}"
+            )
         self.shares = as_array(counts / counts.sum())
         self.known = None if known.all() else as_array(known)
         self.rest = None
@@ -91,11 +98,23 @@ class Flows(Evidence):
             )
         self.below = None if below is None or known.all() else int(below)
 
+    def aligned(self, legend: Legend) -> "Flows":
+        if not -len(legend.sites) < self.i < len(legend.sites) - 1:
+            raise IndexError(f"Flows' i = {self.i} is out of range: there are {len(legend.sites)} snapshots.")
+        if (given := self.labels) is None:
+            return self
+        rows, columns = (
+            each and each.flat() for each in (legend.sites[:-1][self.i], legend.sites[1:][self.i])
+        )
+        if not (rows or columns) and given[0] and given[1] and given[0].same_set(given[1]):
+            columns = given[0]
+        shares, known = jax.tree.map(
+            lambda cells: realigned(cells, given, (rows, columns), "Flows' counts", "the snapshots"),
+            (self.shares, self.known),
+        )
+        return replaced(self, shares=shares, known=known, labels=None)
+
     def _masses(self, problem: Problem) -> list[np.ndarray]:
-        if not -len(problem.snapshots) < self.i < len(problem.snapshots) - 1:
-            raise IndexError(
-                f"Flows' i = {self.i} is out of range: there are {len(problem.snapshots)} snapshots."
-            )
         pair = problem.snapshots[:-1][self.i], problem.snapshots[1:][self.i]
         masses = [np.asarray(snapshot.mass, float).ravel() for snapshot in pair]
         if (shape := tuple(map(len, masses))) != self.shares.shape:

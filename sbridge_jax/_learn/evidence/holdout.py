@@ -2,16 +2,22 @@
 
 from typing import Any
 
+import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from scipy.special import entr
 
 from ..._bridge.base import Bridge
+from ..._inputs.alignment import with_coordinates, with_sites
+from ..._inputs.calendar import as_dates, as_elapsed
 from ..._inputs.conversion import as_instants
-from ..._inputs.failures import Verdict
 from ..._inputs.snapshots import Cloud, Snapshot, as_snapshot
+from ..._jax.module import replaced
 from ..._numerics.arrays import Scalar, dot
 from ..._numerics.compensated import Compensated
+from ..._references.jump.chains import Jumping
+from ..._references.labelled import layers
+from ..._solve.labelling import Legend, refuse_snapshot
 from ..._solve.problem import Problem
 from .base import Appraisal, Evidence, Optimum, chance_deviance, count
 from .resampling import Halves, splits
@@ -43,16 +49,28 @@ class Holdout(Evidence):
     (1.0, 0.14)
     """
 
-    t: Compensated
+    t: Compensated | None
+    date: Any = eqx.field(static=True)  # in place of `t`, until the snapshots' calendar is known
     snapshot: Snapshot
     size: np.ndarray
 
     def __init__(self, t: Any, snapshot: Any, *, size: Any = None) -> None:
         snapshot = as_snapshot(snapshot, "Holdout's snapshot")
-        Verdict.of(snapshot.checked("Holdout's snapshot")[1]).enforce(None)
-        self.t = as_instants(t, "Holdout's t")
+        refuse_snapshot(snapshot, "Holdout's snapshot")
+        dates = as_dates(t, "Holdout's t")
+        self.t, self.date = (as_instants(t, "Holdout's t"), None) if dates is None else (None, dates[0])
         self.snapshot = snapshot
         self.size = np.array(count(snapshot.mass, size))
+
+    def aligned(self, legend: Legend) -> "Holdout":
+        snapshot, t, name = self.snapshot, self.t, "Holdout's snapshot"
+        if t is None:
+            t = as_instants(as_elapsed(self.date, legend.calendar, "Holdout's t"), "Holdout's t")
+        if first := next(filter(None, legend.sites), None):
+            snapshot = with_coordinates(snapshot, first.coordinates, name, "the snapshots")
+            if isinstance(layers(legend.reference)[-1], Jumping):
+                snapshot = with_sites(snapshot, first, name, "the snapshots")
+        return replaced(self, t=t, date=None, snapshot=snapshot.unlabelled())
 
     def loss(self, bridge: Bridge) -> Scalar:
         if bridge.unbalanced and bridge.unbalanced.deaths:

@@ -1,6 +1,7 @@
 """What the diffusions share."""
 
 import abc
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -10,7 +11,10 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from ..._inputs.failures import Fault, Status
 from ..._inputs.snapshots import Cloud, Grid, Snapshot
 from ..._inputs.times import Moment
-from ..._numerics.arrays import Scalar
+from ..._numerics.arrays import Scalar, Vector
+from ..._numerics.logs import log_mass
+from ..._numerics.sampling import Draw, inverse_cdf
+from ..._numerics.tiles import map_tiles
 from ..laws import RESOLVED_SPREAD, Ends, MarkovLaw, SpatialLaw
 
 
@@ -30,6 +34,20 @@ class Diffusion(SpatialLaw, MarkovLaw):
         )
         coarse = self.finest_spread() < RESOLVED_SPREAD * jnp.concatenate(end.widths()).max()
         return self.log_normaliser(), [Fault(coarse, Status.resolution, message)]
+
+    def route_from(self, key: PRNGKeyArray, ends: Ends, points: Cloud) -> tuple[Draw, Any]:
+        """As `route`, from any points. The chance of each end is the slope of the factor in its potential."""
+        outset = Moment(*jnp.array([0, 1], ends.g.dtype))
+
+        def log_factor(g: Vector, point: Cloud) -> Scalar:
+            lone = jax.tree.map(lambda leaf: leaf[None], point)
+            return self.log_factor(ends._replace(g=g), outset, lone, forward=False)[0]
+
+        def draw(tile: tuple[Cloud, Vector]) -> Draw:
+            return inverse_cdf(log_mass(jax.vmap(jax.grad(log_factor), (None, 0))(ends.g, tile[0])), tile[1])
+
+        uniform = jax.random.uniform(key, points.mass.shape, ends.g.dtype)
+        return map_tiles(draw, (points, uniform), len(ends.g)), None
 
     def drift(self, ends: Ends, moment: Moment, points: Cloud, backward: bool) -> Float[Array, "k d"]:
         def total(coordinates: Float[Array, "k d"]) -> Scalar:

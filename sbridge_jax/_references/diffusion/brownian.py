@@ -32,6 +32,7 @@ from ..._numerics.compensated import Compensated
 from ..._numerics.logs import reach
 from ..._numerics.padding import both_resized
 from ..base import Segment, Shape, checked_positive, moments, rounded_away, unknown_sizes
+from ..labelled import ParameterLabels, WithLabels, noted
 from ..laws import Advanced, Ends, Transition, Trip
 from ..markov import Markov
 from . import killed
@@ -43,7 +44,7 @@ PerAxis = Float[Array, " d"]
 _LEAST_VARIANCE = 1e-6  # of the two together, so that a lone point stretches the frame by 32 at most
 
 
-class Brownian(Markov):
+class Brownian(Markov, WithLabels):
     """Free diffusion, dX = √ε dW. Over a time h the kernel is exp(-|x - y|² / 2εh).
 
     The same plan needs `epsilon = 2εh` in OTT-JAX and `reg = 2εh` in POT.
@@ -69,6 +70,7 @@ class Brownian(Markov):
     resolution: tuple[Layout, ...] | None = eqx.field(static=True)
     max_terms: float | int = eqx.field(static=True)
     max_bytes: float | int = eqx.field(static=True)
+    labels: ParameterLabels = eqx.field(static=True, repr=False)
     symmetric: ClassVar[bool] = True
 
     def __init__(
@@ -87,6 +89,14 @@ class Brownian(Markov):
         self.max_bytes = max_bytes
         self.potential = None if potential is None else as_array(as_float(potential, "potential"))
         self.resolution = None if resolution is None else killed.as_layouts(resolution)
+        self.labels = noted(potential=potential)
+
+    def roles(self) -> dict[str, str]:
+        return {"potential": "i"}
+
+    @property
+    def keeps_sites(self) -> bool:
+        return self.has_sizes
 
     def checked(self) -> tuple["Brownian", list[Fault]]:
         epsilon, fault = checked_positive(self.epsilon, "epsilon")

@@ -28,7 +28,9 @@ from ..._numerics.arrays import Scalar, Vector, dot
 from ..._numerics.compensated import Compensated, affine
 from ..._numerics.logs import reach
 from ..._numerics.padding import both_resized
+from ..._numerics.sampling import Draw
 from ..base import MOST_LOST, Segment, Shape, checked_positive, is_far, moments, rounded_away
+from ..labelled import ParameterLabels, WithLabels, noted
 from ..laws import Advanced, Ends, Trip
 from ..markov import Markov
 from .base import Diffusion
@@ -50,7 +52,7 @@ _COARSE_DRIFT = (
 )
 
 
-class OrnsteinUhlenbeck(Markov):
+class OrnsteinUhlenbeck(Markov, WithLabels):
     """Diffusion with a linear drift, dX = (matrix @ X + offset) dt + √ε dW. It is exact in time.
 
     Args:
@@ -67,7 +69,9 @@ class OrnsteinUhlenbeck(Markov):
     epsilon: Scalar
     matrix: Float[Array, "..."]
     offset: Float[Array, "..."]
-    _remainders: tuple[Float[Array, "..."], Float[Array, "..."]] = eqx.field(repr=False)
+    _remainder_matrix: Float[Array, "..."] = eqx.field(repr=False)
+    _remainder_offset: Float[Array, "..."] = eqx.field(repr=False)
+    labels: ParameterLabels = eqx.field(static=True, repr=False)
     symmetric: ClassVar[bool] = False
 
     def __init__(self, epsilon: Any, matrix: Any = 0.0, offset: Any = 0.0) -> None:
@@ -77,10 +81,12 @@ class OrnsteinUhlenbeck(Markov):
             for name, value in (("matrix", matrix), ("offset", offset))
         )
         # As float32, so that they never choose the dtype.
-        self._remainders = (
-            as_coordinates(matrix, "matrix").remainder.astype(jnp.float32),
-            as_coordinates(offset, "offset").remainder.astype(jnp.float32),
-        )
+        self._remainder_matrix = as_coordinates(matrix, "matrix").remainder.astype(jnp.float32)
+        self._remainder_offset = as_coordinates(offset, "offset").remainder.astype(jnp.float32)
+        self.labels = noted(matrix=matrix, offset=offset)
+
+    def roles(self) -> dict[str, str]:
+        return {"matrix": "d", "offset": "d"}
 
     def checked(self) -> tuple["OrnsteinUhlenbeck", list[Fault]]:
         epsilon, fault = checked_positive(self.epsilon, "epsilon")
@@ -111,9 +117,9 @@ class OrnsteinUhlenbeck(Markov):
         diagonal = self.matrix.ndim < 2 or d == 1
         matrix, matrix_rest = (
             part if part.ndim == 2 else jnp.diag(jnp.broadcast_to(part, d))
-            for part in (self.matrix, self._remainders[0])
+            for part in (self.matrix, self._remainder_matrix)
         )
-        offset = Compensated(*(jnp.broadcast_to(part, d) for part in (self.offset, self._remainders[1])))
+        offset = Compensated(*(jnp.broadcast_to(part, d) for part in (self.offset, self._remainder_offset)))
         trial = _Flow.over(*lax.stop_gradient((matrix, duration))).covariance
         pivots = jnp.diag(jnp.linalg.cholesky(trial)) ** 2 / jnp.diag(trial)
         sound = (pivots > _LEAST_PIVOT * jnp.finfo(trial.dtype).eps).all() & (
@@ -344,8 +350,14 @@ class LinearTransition(Diffusion):
     def marginal(self, ends: Ends, moment: Moment, grid: Grid) -> tuple[Float[Array, "..."], list[Fault]]:
         return self._between(ends, moment).cell_masses(self._about_course(grid, moment))
 
+    def route(self, key: PRNGKeyArray, ends: Ends, rows: Array) -> tuple[Draw, Any]:
+        return super().route(key, ends, rows)[0], self.x.points()[rows]
+
+    def route_from(self, key: PRNGKeyArray, ends: Ends, points: Cloud) -> tuple[Draw, Any]:
+        return super().route_from(key, ends, points)[0], points.sites(self.origin).points()
+
     def advance(self, key: PRNGKeyArray, trip: Trip, state: Array, before: Moment, now: Moment) -> Advanced:
-        state = jnp.where(before.passed == 0, self.x.points()[trip.rows], state)
+        state = jnp.where(before.passed == 0, trip.route, state)
         rest = Moment(now.passed - before.passed, jnp.where(before.remaining > 0, now.remaining, 1))
         from_here, from_end, covariance = self.motion.blend(rest)
         noisy = (rest.passed > 0) & (rest.remaining > 0)

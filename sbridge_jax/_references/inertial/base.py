@@ -196,6 +196,10 @@ class Model(Module):
     ) -> tuple[list[InertialLaw], "Hidden"]:
         """The law of each interval and of the whole path, given the `factors` that `chain` has."""
 
+    @abc.abstractmethod
+    def on(self, frame: Frame) -> tuple["Model", list[Fault]]:
+        """With the chain's steps between the sites of another frame, which has the same courses."""
+
     def knot_velocities(self, hidden: Sequence[Indices]) -> Float[Array, "num knots d"] | None:
         """The velocities of drawn states, unless given the positions they are those of a free particle."""
         return None
@@ -264,6 +268,28 @@ class Hidden(NamedTuple):
 
     model: Model
     factors: tuple[Factors, ...]
+    potentials: Potentials
+
+    def through(self, points: Cloud, k: int) -> tuple["Hidden", list[Fault]]:
+        """With other points as snapshot `k`. Given one of them, the law of a path is as it was."""
+        frame = self.model.frame
+        if not isinstance(self.model.chain, Path):
+            raise ValueError('Points that were not in the solve need objective="path".')
+        ends = jnp.array([0, 1] if k < len(frame.courses) else [1, 0], frame.epsilon.dtype)
+        sites = frame.courses[min(k, len(frame.courses) - 1)].relative(points, Moment(*ends))
+        mass = jnp.full_like(points.mass, 1 / len(points.mass))
+
+        def put(items: tuple, item: Any) -> tuple:
+            return *items[:k], item, *items[k + 1 :]
+
+        model, faults = self.model.on(
+            replaced(frame, sites=put(frame.sites, sites), masses=put(frame.masses, mass))
+        )
+        model = replaced(
+            model, chain=replaced(model.chain, marginals=tuple(map(Matched, model.frame.masses)))
+        )
+        potentials = put(self.potentials, jnp.zeros_like(mass))
+        return Hidden(model, model.chain.factors(potentials), potentials), faults
 
 
 def _on_targets(

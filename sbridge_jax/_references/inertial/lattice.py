@@ -19,6 +19,7 @@ from ..._inputs.limits import MAX_BYTES, TooLarge, check_memory
 from ..._inputs.sites import Lattice
 from ..._inputs.snapshots import Grid, Snapshot
 from ..._jax import control
+from ..._jax.module import replaced
 from ..._kernels.hidden.base import Indices
 from ..._kernels.hidden.phase import SHEAR, Phase
 from ..._kernels.hidden.phase_lines import FLIGHT_SPREAD
@@ -50,6 +51,10 @@ _OBJECTIVES = {"path": Path, "pairwise": Pairwise}
 _TOO_NARROW = (
     "Inertial's resolution is too small for these snapshots at this epsilon: its lattices would be too "
     "coarse or too narrow. sb.resolution(marginals, reference, times) gives one that is large enough."
+)
+_TOO_FAR = (
+    "A point is too far outside its snapshot for Inertial's lattices to hold its velocities. Solve with it, "
+    "at a small mass, or use sb.ThreePoint."
 )
 
 
@@ -145,12 +150,12 @@ class Inertial(WithInertia):
                 [_spread_over(lattice, count) for lattice in row[_INNER]]
                 for row, count in zip(inner, sizes, strict=False)
             )
-        chains = self._chain(frame, velocities, middles, free_ends=False), None
+        chain, whole = self._chain(frame, velocities, middles, free_ends=False), None
         if inner:
-            chains = self._chain(frame, *inner, free_ends=True), chains[0]
+            chain, whole = self._chain(frame, *inner, free_ends=True), chain
         narrow = _counts(spans)[: len(sizes)] - 1 > _STRETCH * (jnp.array(sizes, durations.dtype) - 1)
         bending = splines.bending(durations)
-        model = InertialModel(*chains, frame, bending, tuple(velocities), self.objective == "path")
+        model = InertialModel(chain, frame, bending, whole, tuple(velocities), self.objective == "path")
         return model, [Fault(narrow.any(), Status.resolution, _TOO_NARROW)]
 
     def _chain(
@@ -297,9 +302,9 @@ def _log_mass_at_rest(steps: Sequence[Phase]) -> Scalar:
 
 class InertialModel(Model):
     chain: Chain
-    whole: Chain | None  # with lattices at the two ends as well, if `chain` has none
     frame: Frame
     bending: Array
+    whole: Chain | None  # with lattices at the two ends as well, if `chain` has none
     velocities: tuple[Lattice, ...]
     exact: bool = eqx.field(static=True)
 
@@ -312,7 +317,21 @@ class InertialModel(Model):
         if self.whole is not None:
             whole = dataclasses.replace(self.whole, marginals=self.chain.marginals)
             model, factors = dataclasses.replace(self, chain=whole, whole=None), whole.factors(potentials)
-        return model._laws(factors, plans), Hidden(model, factors)
+        return model._laws(factors, plans), Hidden(model, factors, potentials)
+
+    def on(self, frame: Frame) -> tuple[Model, list[Fault]]:
+        steps = []
+        for k, step in enumerate(self.chain.steps):
+            unit = jnp.full_like(frame.means[0], 1 / _units(frame.epsilon, frame.durations[k])[0])
+            steps.append(
+                replaced(step, start=frame.sites[k].scaled(unit), end=frame.sites[k + 1].scaled(unit))
+            )
+        beyond = [
+            new.radius > _STRETCH * old.radius
+            for new, old in zip(_spans(frame), _spans(self.frame), strict=True)
+        ]
+        fault = Fault(jnp.concatenate(beyond).any(), Status.resolution, _TOO_FAR)
+        return replaced(self, chain=replaced(self.chain, steps=tuple(steps)), frame=frame), [fault]
 
     def _laws(self, factors: tuple[Factors, ...], plans: Sequence[Projected]) -> list[InertialLaw]:
         frame = self.frame

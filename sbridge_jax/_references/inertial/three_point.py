@@ -17,6 +17,7 @@ from ..._inputs.snapshots import Snapshot
 from ..._inputs.times import Moment
 from ..._jax.alike import Tree, map_alike
 from ..._jax.eager import is_eager
+from ..._jax.module import replaced
 from ..._kernels.dense import Dense
 from ..._kernels.gaussian.entries import log_gaussian
 from ..._kernels.gaussian.tree import tree_order
@@ -99,14 +100,15 @@ class ThreePoint(WithInertia):
         self, snapshots: Sequence[Snapshot], durations: Vector, sizes: Any
     ) -> tuple[Model, list[Fault]]:
         frame = Frame.of(snapshots, durations, self.epsilon)
-        n, m = (sites.size for sites in frame.sites[:2])
-        first = Triple(*(jnp.zeros(shape, durations.dtype) for shape in [(n, 1), (m, n), (m, 1)]))
         rates = jnp.diff(jnp.eye(len(snapshots), dtype=durations.dtype), axis=0) / durations[:, None]
         bending = jnp.diff(rates, axis=0) / _spreads(durations)[:, None]
-        chain = Path(
-            (first, *_triples(frame)), tuple(map(Matched, frame.masses)), jnp.zeros_like(self.epsilon)
-        )
-        return ThreePointModel(chain, frame, bending, self.max_bytes), []
+        return ThreePointModel(_chain(frame), frame, bending, self.max_bytes), []
+
+
+def _chain(frame: Frame) -> Path:
+    n, m = (sites.size for sites in frame.sites[:2])
+    first = Triple(*(jnp.zeros(shape, frame.durations.dtype) for shape in [(n, 1), (m, n), (m, 1)]))
+    return Path((first, *_triples(frame)), tuple(map(Matched, frame.masses)), jnp.zeros_like(frame.epsilon))
 
 
 def _spreads(durations: Vector) -> Vector:
@@ -158,7 +160,10 @@ class ThreePointModel(Model):
         self, potentials: Potentials, factors: tuple[Factors, ...]
     ) -> tuple[list[InertialLaw], Hidden]:
         laws = [ThreePointLaw(course, None, k) for k, course in enumerate(self.frame.courses)]
-        return [*laws], Hidden(self, factors)
+        return [*laws], Hidden(self, factors, potentials)
+
+    def on(self, frame: Frame) -> tuple[Model, list[Fault]]:
+        return replaced(self, chain=_chain(frame), frame=frame), []
 
 
 class ThreePointLaw(InertialLaw):

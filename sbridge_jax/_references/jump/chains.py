@@ -12,6 +12,7 @@ from jaxtyping import Array, Float
 
 from ..._inputs.conversion import as_float, as_parameter, as_parameters, is_finite, repair
 from ..._inputs.failures import Fault, Status
+from ..._inputs.labels import culprit, labels_of, realigned, with_labels
 from ..._inputs.limits import TooLarge
 from ..._jax.eager import as_array, namespace, seen
 from ..._jax.module import replaced
@@ -19,6 +20,7 @@ from ..._kernels.dense import Dense
 from ..._kernels.uniformised import Uniformised
 from ..._numerics.arrays import Scalar, Vector
 from ..base import Segment
+from ..labelled import ParameterLabels, WithLabels, noted
 from ..markov import Markov
 from ..sparse_costs import Pattern, is_sparse, stored_entries
 from .exponential import Square, fastest, log_transitions
@@ -38,7 +40,7 @@ _NO_CHAIN = (
 )
 
 
-class Jumping(Markov):
+class Jumping(Markov, WithLabels):
     """A continuous-time chain on the states of the snapshots."""
 
     rate: eqx.AbstractVar[Rate]
@@ -52,6 +54,10 @@ class Jumping(Markov):
     @property
     @abc.abstractmethod
     def _states(self) -> int: ...
+
+    @property
+    def keeps_sites(self) -> bool:
+        return True
 
     @property
     def dearer_when_fast(self) -> bool:
@@ -109,6 +115,25 @@ def _entries(matrix: Any, name: str) -> tuple[Pattern | None, Any]:
     return pattern, as_array(values)
 
 
+def _in_order(matrix: Any, name: str) -> Any:
+    """A labelled matrix with its columns in the order of its rows, so that staying is on the diagonal."""
+    axes: Any = labels_of(matrix)
+    if axes is None or len(axes) != 2:
+        return matrix
+    rows = axes[0], axes[0]
+    return with_labels(
+        realigned(as_float(matrix, name), axes, rows, f"the columns of {name}", "its rows"), rows
+    )
+
+
+def _beside(vector: Any, matrix: Any, name: str, other: str) -> Any:
+    """A value for each state, in the order of the matrix's rows if both are labelled."""
+    given, axes = labels_of(vector), labels_of(matrix)
+    if given is None or axes is None or len(given) != 1:
+        return vector
+    return with_labels(realigned(as_float(vector, name), given, axes[:1], name, other), axes[:1])
+
+
 def _square(value: Any, name: str, masked: float = 0.0) -> Square:
     matrix = as_array(as_float(value, name, masked))
     if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1]:
@@ -143,12 +168,16 @@ class Jump(Jumping):
     max_states: int = eqx.field(static=True)
     max_jumps: int = eqx.field(static=True)
     _pattern: Pattern | None = eqx.field(repr=False)  # if the rates are sparse, where they are
+    labels: ParameterLabels = eqx.field(static=True, repr=False)
 
     def __init__(
         self, rates: Any, rate: Any = 1.0, *, max_states: int = MAX_STATES, max_jumps: int = MAX_JUMPS
     ) -> None:
         if max_jumps < 1:
             raise ValueError(f"max_jumps must be at least 1, not {max_jumps}.")
+        rates = _in_order(rates, "rates")
+        rate = _beside(rate, rates, "rate", "rates")
+        self.labels = noted(rates=rates, rate=rate)
         self._pattern, self.rates = _entries(rates, "rates")
         self.rate = _leaving_rate(rate, self._states)
         self.max_states = max_states
@@ -166,7 +195,8 @@ class Jump(Jumping):
         [[0.0, 2.0, 0.0], [1.0, 0.0, 1.0], [0.0, 2.0, 0.0]]
         """
         if not is_sparse(adjacency):
-            adjacency = _square(adjacency, "adjacency")
+            adjacency = _in_order(adjacency, "adjacency")
+            _square(adjacency, "adjacency")
         chain = Jump(adjacency, rate, max_states=max_states, max_jumps=max_jumps)
         weights = chain._between(chain.rates)
         if chain._pattern is None:
@@ -189,6 +219,14 @@ class Jump(Jumping):
         >>> np.asarray(towns.matrix()[0], float).round(3).tolist()
         [0.0, 0.25, 0.25]
         """
+        distances = _in_order(distances, "distances")
+        sizes, rate = (
+            _beside(sizes, distances, "sizes", "distances"),
+            _beside(rate, distances, "rate", "distances"),
+        )
+        labels = noted(distances=distances, sizes=sizes, rate=rate)
+        if sizes is None and (axes := labels_of(distances)):
+            labels += ((("sizes", None), axes[:1]),)
         distances = _square(distances, "distances", masked=np.inf)
         sizes = (
             as_array(np.ones(len(distances), distances.dtype))
@@ -198,7 +236,14 @@ class Jump(Jumping):
         if sizes.shape != distances.shape[:1]:
             raise ValueError(f"sizes has shape {sizes.shape}, but there are {len(distances)} regions.")
         rate = _leaving_rate(rate, len(distances))
-        return Gravity(rate, max_states, distances, sizes, as_parameter(power, "power"))
+        return Gravity(
+            rate=rate,
+            max_states=max_states,
+            distances=distances,
+            sizes=sizes,
+            power=as_parameter(power, "power"),
+            labels=labels,
+        )
 
     @staticmethod
     def from_flows(
@@ -213,6 +258,10 @@ class Jump(Jumping):
         >>> (100 * np.asarray(bridge.plan(), float)).round(1).tolist()
         [[45.0, 5.0], [10.0, 40.0]]
         """
+        counts = _in_order(counts, "counts")
+        sizes = _beside(sizes, counts, "sizes", "counts")
+        axes = labels_of(counts)
+        labels = noted(rates=counts) or noted(sizes=sizes)
         counts = _square(counts, "counts")
         duration = as_parameter(duration, "duration")
         if len(counts) > max_states:
@@ -224,12 +273,13 @@ class Jump(Jumping):
         if namespace(valid) is np and not valid:
             raise ValueError(
                 "counts must be finite and non-negative, no more may leave than `sizes` has, and duration "
-                "must be positive."
+                "must be positive." + culprit(given, ~(given >= 0) | np.isinf(given), axes)
             )
         rates, reproduces = rates_of(counts)
         if namespace(reproduces := seen(reproduces)) is np and not reproduces:
             raise ValueError(_NO_CHAIN)
-        return Jump(jnp.where(valid & reproduces, rates / duration, jnp.nan), max_states=max_states)
+        chain = Jump(jnp.where(valid & reproduces, rates / duration, jnp.nan), max_states=max_states)
+        return replaced(chain, labels=labels)
 
     @property
     def _states(self) -> int:
@@ -263,6 +313,9 @@ class Jump(Jumping):
             short |= fixed.is_cut_short(a, b) | fixed.transpose().is_cut_short(b, a)
         transition = GraphTransition(kernel, **unit_fields(self._states, jumps.dtype))
         return transition, [Fault(short, Status.resolution, TOO_MANY_JUMPS)]
+
+    def roles(self) -> dict[str, str]:
+        return {"rates": "ij", "rate": "i"}
 
     def learned(self) -> Any:
         return self.rate
@@ -298,6 +351,7 @@ class Gravity(Jumping):
     distances: Square
     sizes: Vector
     power: Scalar
+    labels: ParameterLabels = eqx.field(static=True, repr=False)
 
     @property
     def _states(self) -> int:
@@ -311,6 +365,9 @@ class Gravity(Jumping):
 
     def connect(self, pair: Segment, closed: bool) -> tuple[JumpLaw, list[Fault]]:
         return self.by_matrix(pair)
+
+    def roles(self) -> dict[str, str]:
+        return {"distances": "ij", "sizes": "i", "rate": "i"}
 
     def learned(self) -> Any:
         return self.rate, self.power

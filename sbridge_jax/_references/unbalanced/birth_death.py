@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -22,6 +23,7 @@ from ..._solver.systems.base import Potentials
 from ..._solver.systems.marginals import Leak
 from ..._solver.systems.pair import Pair
 from ..base import Posed, Segment, Shape, Solved, Unbalanced, moments
+from ..labelled import ParameterLabels, WithLabels, noted
 from ..laws import Ends, Interval, Transition
 from ..markov import Markov, OverMotion
 
@@ -32,7 +34,7 @@ _DEAREST = 1e15  # stands for the cost of a leak at a rate of zero. Its square m
 _ROUNDINGS = 8  # of a move's cost, on its way into the kernel
 
 
-class BirthDeath(OverMotion):
+class BirthDeath(OverMotion, WithLabels):
     """A population that moves under `motion`, while its members die and others appear. Totals matter.
 
     Over a time h a member survives with probability exp(-deaths · h), and the population is expected to grow
@@ -57,6 +59,7 @@ class BirthDeath(OverMotion):
     births: Float[Array, "..."]
     deaths: Float[Array, "..."]
     birthplaces: Float[Array, "..."] | None
+    labels: ParameterLabels = eqx.field(static=True, repr=False)
 
     def __init__(self, motion: Any, births: Any, deaths: Any, *, birthplaces: Any = None) -> None:
         if not isinstance(motion, Markov):
@@ -66,6 +69,10 @@ class BirthDeath(OverMotion):
         self.birthplaces = (
             None if birthplaces is None else as_parameters(birthplaces, "birthplaces", masked=0.0)
         )
+        self.labels = noted(births=births, deaths=deaths, birthplaces=birthplaces)
+
+    def roles(self) -> dict[str, str]:
+        return {"births": "i", "deaths": "i", "birthplaces": "j"}
 
     def learned(self) -> Any:
         return self.motion.learned(), self.births, self.deaths
