@@ -26,10 +26,13 @@ validation:
 nav:
   - index.md
   - bridges.md
+  - tables.md
   - references.md
   - migration.md
+  - fates.md
   - inertial.md
   - plotting.md
+  - saving.md
   - derivatives.md
   - fitting.md
   - compiling.md

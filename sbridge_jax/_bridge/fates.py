@@ -11,7 +11,7 @@ from .._jax.eager import constant, is_eager, namespace, on_host, seen
 from .._numerics.padding import resized, size_class
 from .arguments import Groups, PerSite, Reader, is_text
 
-_MOST_COLUMNS = 256  # of a table, in one pass
+_MOST_COLUMNS = 1024  # of a table, in one pass
 
 
 def expect(bridge: Any, values: Any, of: int, given: int, at: Any) -> Any:

@@ -36,8 +36,14 @@ _LEAST_LOG = -80.0  # of a weight, so that a row can still be drawn from when no
 @readout
 def step_means(interval: Interval, values: Columns, forward: bool) -> Columns:
     """For each site at the start if `forward`, and else at the end, the mean of `values` across."""
-    plan = interval.plan_operator()
-    return jax.vmap(plan.rows if forward else plan.columns, 1, 1)(values)
+    if interval.steady is None:
+        plan = interval.plan_operator()
+        return jax.vmap(plan.rows if forward else plan.columns, 1, 1)(values)
+    frozen, f, g = interval.steady.parts(interval.law)
+    _, _, a, b = interval.ends
+    return (
+        frozen.row_means(f, g, a, b, values) if forward else frozen.transpose().row_means(g, f, b, a, values)
+    )
 
 
 @readout

@@ -21,6 +21,7 @@ from .._jax.module import Module
 from .._jax.rules import differentiated_by
 from .._numerics.arrays import Scalar, Vector, dot
 from .._numerics.logs import headroom, log_mass, scaled_mass
+from .._numerics.tiles import map_tiles
 from .base import Kernel, capped_ratio
 from .dense import Dense, matrix_operator, raised, scalings
 from .exact import LogMatrix
@@ -69,6 +70,24 @@ class Frozen(Module):
         rows, row_ratios = self._one_way(start, end, self.kernel, matrix)
         columns, column_ratios = self._one_way(end, start, self.kernel.transpose(), matrix.T)
         return PlanOperator.of(rows, columns, (row_ratios, column_ratios))
+
+    def transpose(self) -> "Frozen":
+        return Frozen(self.kernel.transpose(), self.power, (self.anchors[1], self.anchors[0]), self.shared)
+
+    def row_means(
+        self, f: Vector, g: Vector, a: Vector, b: Vector, values: Float[Array, "m k"]
+    ) -> Float[Array, "n k"]:
+        """`plan_operator().rows` of each column. Between clouds, tiles are quicker than the whole matrix."""
+        kernel = self.kernel
+        if self.shared or not isinstance(kernel, Pointwise):
+            return jax.vmap(self.plan_operator(f, g, a, b).rows, 1, 1)(values)
+
+        def of_tile(tile: tuple[Array, ...]) -> Array:
+            x, anchor, f, a = tile
+            part = Frozen(Pointwise(Scatter(x), kernel.y), self.power, (anchor, self.anchors[1]))
+            return jax.vmap(part.plan_operator(f, g, a, b, in_runs=False).rows, 1, 1)(values)
+
+        return map_tiles(of_tile, (kernel.x.points(), self.anchors[0], f, a), len(g))
 
     def _one_way(
         self, here: "_Side", there: "_Side", kernel: Kernel, matrix: LogMatrix

@@ -19,7 +19,7 @@ _WHOLE_FROM = 4  # whole times that reach this far, such as years, have no fract
 _DATED_DAYS = 10  # over a span this long, the time of day is left out
 
 
-def canvas(ax: Axes | None, size: tuple[float, float] | None = None) -> Axes:
+def canvas(ax: Axes | None, size: Any = None) -> Axes:
     return pyplot.subplots(layout="constrained", figsize=size)[1] if ax is None else ax
 
 
@@ -28,7 +28,7 @@ def _dates(bridge: Bridge, times: Any) -> Any:
     return calendar.dates(times) if calendar and is_of(calendar.origin, "pandas", "Timestamp") else None
 
 
-def on_time_axis(bridge: Bridge, times: Any) -> np.ndarray:
+def on_time_axis(bridge: Bridge, times: Any) -> Any:
     """Matplotlib's numbers for dates. Durations are in their unit."""
     if (when := _dates(bridge, times)) is not None:
         return np.reshape(dates.date2num(when.tz_localize(None)), np.shape(times))
@@ -100,7 +100,7 @@ def as_names(labels: Any) -> np.ndarray:
     return np.array([", ".join(map(str, each)) if isinstance(each, tuple) else str(each) for each in labels])
 
 
-def round_number(value: float) -> float:
+def round_number(value: Any) -> float:
     """The largest of 1, 2 and 5 times a power of ten that is at most `value`."""
     power = 10 ** np.floor(np.log10(value))
     return float(max(each for each in (1, 2, 5) if each * power <= value * (1 + 1e-9)) * power)

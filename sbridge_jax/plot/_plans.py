@@ -24,7 +24,8 @@ _WIDEST = 5  # points, of an arrow
 
 
 def mostly_stay(matrix: np.ndarray) -> bool:
-    return matrix.shape[0] == matrix.shape[1] and _DROWNING * matrix.sum() < np.trace(matrix) < matrix.sum()
+    square = matrix.shape[0] == matrix.shape[1]
+    return square and bool(_DROWNING * matrix.sum() < np.trace(matrix) < matrix.sum())
 
 
 def plan(

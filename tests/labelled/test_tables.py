@@ -78,8 +78,8 @@ def test_dates_are_counted_in_days_or_in_the_unit(times, middle):
         bridge = sb.solve(CLOUDS, sb.Brownian(0.1 / 24), times, unit=unit)
         np.testing.assert_allclose(bridge.density(middle, [0.3]), wanted, 1e-4)
     assert bridge.sample(jax.random.key(0), 2, [middle]).shape == (2, 1, 1)
-    clock = bridge.densities([0, middle]).indexes["time"]
-    assert clock[1] - clock[0] == pd.Timedelta(days=4)
+    (first,), (later,) = (bridge.densities([t]).indexes["time"] for t in (0, middle))
+    assert later - first == pd.Timedelta(days=4)
 
 
 def test_a_dated_holdout():
