@@ -16,6 +16,7 @@ from ._learn.evidence.no_drift import NoDrift
 from ._learn.fit import Fit, fit
 from ._references.diffusion.brownian import Brownian
 from ._references.diffusion.linear import OrnsteinUhlenbeck
+from ._references.drift.reference import Drift
 from ._references.gibbs import Gibbs
 from ._references.inertial.lattice import Inertial
 from ._references.inertial.three_point import ThreePoint
@@ -40,6 +41,7 @@ __all__ = [
     "BridgeError",
     "Brownian",
     "Cloud",
+    "Drift",
     "Fit",
     "Flows",
     "Gibbs",

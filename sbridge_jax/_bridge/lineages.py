@@ -14,7 +14,6 @@ from jaxtyping import Array, Float
 
 from .._inputs.failures import Verdict
 from .._inputs.snapshots import Cloud
-from .._inputs.times import Moment
 from .._jax.eager import as_results, namespace, on_host
 from .._jax.programs import program
 from .._jax.series import Members, stacked
@@ -52,12 +51,11 @@ def means_at(
 ) -> tuple[Columns, Verdict]:
     """As `step_means` for interval `i` of a diffusion, but from any points. A mean is a slope of a factor."""
     law, ends, *_ = timeline.intervals[i]
-    moment = Moment(*jnp.array([0, 1] if forward else [1, 0], values.dtype))
     name = "g" if forward else "f"
     potential = getattr(ends, name)
 
     def log_factor(potential: Vector) -> Vector:
-        return law.log_factor(ends._replace(**{name: potential}), moment, points, forward=not forward)
+        return law.log_factor_across(ends._replace(**{name: potential}), points, forward=not forward)
 
     def mean(column: Vector) -> Vector:
         return jax.jvp(log_factor, (potential,), (resized(column, len(potential)),))[1]

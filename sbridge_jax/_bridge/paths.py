@@ -16,10 +16,13 @@ from .._numerics.arrays import choose
 from .._numerics.compensated import Compensated
 from .._numerics.logs import log_mass
 from .._numerics.sampling import Draw, draw_many
+from .._references.drift.transition import DriftTransition
 from .._references.laws import NO_TIMES, Interval, MarkovLaw, Trip
 from .readouts import point_faults
 from .timeline import Timeline, is_light
 from .weights import with_weights
+
+_FORECAST = 2**20  # folded into the key, and far from the few that it is split into
 
 
 @program(is_light)
@@ -56,8 +59,10 @@ def sample_paths(
     log_probability += arrivals.log_probability.sum(axis=0)
 
     place = jax.vmap(locate, (None, 0))(clock, times)
-    faults += time_faults(place, "times")
     law = intervals[0].law
+    ahead = times.minus(clock.at(-1))
+    future = place.outside & (ahead > 0) & isinstance(law, DriftTransition)
+    faults += time_faults(place._replace(outside=place.outside & ~future), "times")
     in_space = all(law.view(snapshot).dimension for snapshot in snapshots)
     knots = indices
     if in_space:
@@ -75,6 +80,11 @@ def sample_paths(
         paths = jnp.where(place.at_snapshot.reshape(-1, *(1,) * (paths.ndim - 1)), paths, between)
     else:
         faults.append(Fault(~place.at_snapshot.all(), Status.invalid_times, NO_TIMES))
+    if isinstance(law, DriftTransition):
+        onward_key = jax.random.fold_in(key, _FORECAST)
+        forecast, found = intervals[-1].law.forecast(onward_key, indices[-1], jnp.where(future, ahead, 0))
+        paths = jnp.where(future[:, None, None], forecast, paths)
+        faults += found
     if not in_space and all(snapshot.dimension for snapshot in snapshots):
         paths = snapshots[0].sites().points()[paths]
     return with_weights(paths.swapaxes(0, 1), log_probability, weighted), Verdict.of(faults)

@@ -35,6 +35,7 @@ class Segment(Module):
     """Successive snapshots, and all that a reference needs to join them."""
 
     snapshots: tuple[Snapshot, ...]
+    departures: Vector  # the time at which each interval begins
     durations: Vector
     penalties: tuple[Scalar | None, ...]  # none, or if any snapshot is soft one for each
     sizes: Any = eqx.field(static=True)  # see `Reference.choose_sizes`
@@ -44,8 +45,9 @@ class Segment(Module):
         """Each two successive snapshots, without their penalties."""
 
         def pair(k: int) -> Segment:
+            times = self.departures[k : k + 1], self.durations[k : k + 1]
             sizes = self.sizes and self.sizes[k : k + 1]
-            return Segment(self.snapshots[k : k + 2], self.durations[k : k + 1], (), sizes, self.shared)
+            return Segment(self.snapshots[k : k + 2], *times, (), sizes, self.shared)
 
         return [pair(k) for k in range(len(self.snapshots) - 1)]
 

@@ -4,7 +4,6 @@ A norm has a kink at zero, where JAX gives NaN. The mean of the slopes on its tw
 right for whatever smooth terms the cost has beside it.
 """
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -13,13 +12,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jaxtyping import Array, Float
 
 from .._jax import control
 from .._jax.batching import batch_max
 from .._jax.module import Module
 from .._jax.rules import differentiated_by
+from .._jax.traced import Traced
 from .._numerics.arrays import Flag, Scalar
 from .._numerics.tiles import map_tiles
 
@@ -30,20 +29,8 @@ _LEAST_NUDGE = 4  # roundings of a coordinate
 _NUDGE_POWER = 2 / 3  # of machine epsilon, times the points' spread: a network's features must still differ
 
 
-@dataclasses.dataclass(frozen=True)
-class _Program:
-    """A cost's trace. Two traces of one function that read alike are equal, so that their bridges are too."""
-
-    jaxpr: Any = dataclasses.field(compare=False)
-    function: Any
-    text: str
-
-
 class TracedCost(Module):
-    """A cost, with whatever it closes over as leaves, so that derivative rules see their tangents."""
-
-    program: _Program = eqx.field(static=True)
-    parameters: list[Array]
+    function: Traced
     spread: Scalar  # of the points
 
     @staticmethod
@@ -54,22 +41,15 @@ class TracedCost(Module):
                 raise ValueError(f"Gibbs' cost must return a scalar, but returned shape {value.shape}.")
             return value.reshape(())
 
-        traced = jax.make_jaxpr(one)(x[0], y[0])
-        program = _Program(traced.jaxpr, jax.tree.structure(cost), str(traced.jaxpr))
         points = lax.stop_gradient(jnp.concatenate([x, y]) if x.shape[1] == y.shape[1] else y)
-        return TracedCost(
-            program, list(map(jnp.asarray, traced.consts)), jnp.median(jnp.abs(points - points[-1:]))
-        )
+        return TracedCost(Traced.of(one, cost, x[0], y[0]), jnp.median(jnp.abs(points - points[-1:])))
 
 
 def pairwise_costs(cost: TracedCost, x: Points, y: Points) -> tuple[Costs, Flag]:
     """The matrix, and whether it is being differentiated where it has no derivative."""
-    jaxpr = cost.program.jaxpr
 
     def evaluate(parameters: list[Array], x: Points, y: Points) -> Costs:
-        def pair(p: Array, q: Array) -> Scalar:
-            return jaxpr_as_fun(ClosedJaxpr(jaxpr, parameters))(p, q)[0]
-
+        pair = Traced(cost.function.program, parameters)
         every_pair = jax.vmap(jax.vmap(pair, (None, 0)), (0, None))
         return map_tiles(lambda tile: every_pair(tile, y), x, y.size)
 
@@ -81,7 +61,7 @@ def pairwise_costs(cost: TracedCost, x: Points, y: Points) -> tuple[Costs, Flag]
     def flagged(parameters: list[Array], x: Points, y: Points, nudge: Points) -> tuple[Costs, Scalar]:
         return evaluate(parameters, x, y), jnp.zeros((), x.dtype)
 
-    costs, undefined = flagged(cost.parameters, x, y, _nudge(lax.stop_gradient(y), cost.spread))
+    costs, undefined = flagged(cost.function.parameters, x, y, _nudge(lax.stop_gradient(y), cost.spread))
     return costs, undefined > 0
 
 

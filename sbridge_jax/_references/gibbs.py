@@ -19,6 +19,7 @@ from .._inputs.snapshots import Snapshot
 from .._jax.batching import pooled
 from .._jax.eager import as_array, seen
 from .._jax.module import replaced
+from .._jax.traced import as_pytree
 from .._kernels.base import Kernel
 from .._kernels.dense import Dense, raised
 from .._numerics.arrays import Scalar, Vector
@@ -44,7 +45,7 @@ _TOO_DEAR = (
 )
 _UNDEFINED = "Gibbs' cost holds NaN or -inf."
 _COPIES = 5  # of the matrix, that a solve holds at once
-_LARGEST_PADDED = 2**24  # entries. Padding takes three more copies of the matrix
+LARGEST_PADDED = 2**24  # entries. Padding takes three more copies of the matrix
 _NEGLIGIBLE = 1e-4  # in the log kernel
 _MOST_ROUNDING = 0.06  # the spacing of floats at the plan's mean log kernel. A plan is then within 1%
 
@@ -83,8 +84,7 @@ class Gibbs(Markov, WithLabels):
         self._pattern = self._remainder_cost = None
         self.labels = noted(cost=cost)
         if callable(cost):
-            # As a `Partial`, a plain function is structure, and can pass through `jax.jit`.
-            self.cost = jax.tree_util.Partial(cost) if jax.tree_util.all_leaves([cost]) else cost
+            self.cost = as_pytree(cost)
         else:
             if is_sparse(cost):
                 self._pattern, cost = stored_entries(cost, "Gibbs' cost", absent=np.inf)
@@ -112,7 +112,7 @@ class Gibbs(Markov, WithLabels):
         return replaced(self, epsilon=epsilon, cost=repair(self.cost, valid, 0)), [fault, undefined]  # pyright: ignore[reportArgumentType]
 
     def padded(self, shape: Shape, padded: Shape) -> "Gibbs | None":
-        if self._pattern or math.prod(padded) > _LARGEST_PADDED:
+        if self._pattern or math.prod(padded) > LARGEST_PADDED:
             return None
         if callable(self.cost):
             return self if self._holds(padded) else None
@@ -153,13 +153,6 @@ class Gibbs(Markov, WithLabels):
         )
 
 
-def without_callable(reference: Any) -> Any:
-    """With a tuple of its arrays in place of a callable cost. The rest of that may not leave a `jit`."""
-    if not (isinstance(reference, Gibbs) and callable(reference.cost)):
-        return reference
-    return replaced(reference, cost=tuple(filter(eqx.is_array, jax.tree.leaves(reference.cost))))
-
-
 def _needed_remainder(costs: Any, epsilon: Any) -> Array | None:
     """What rounding took from a NumPy matrix, if even its cheap entries are so large that this matters."""
     if not isinstance(costs, np.ndarray) or isinstance(epsilon, Tracer):
@@ -180,7 +173,7 @@ class GibbsTransition(Transition):
 
     @property
     def resizable(self) -> bool:
-        return self.frozen is not None and math.prod(self.fixed.shape) <= _LARGEST_PADDED
+        return self.frozen is not None and math.prod(self.fixed.shape) <= LARGEST_PADDED
 
     def resized(self, rows: int, columns: int) -> "GibbsTransition":
         fixed: Any = self.fixed

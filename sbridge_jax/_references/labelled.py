@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import equinox as eqx
 
-from .._inputs.labels import Axes, Labelling, labels_of, on_sites, positions, realigned
+from .._inputs.labels import Axes, Labelling, Labels, labels_of, on_sites, positions, realigned
 from .._jax.module import replaced
 from .base import Reference
 
@@ -38,6 +38,11 @@ class WithLabels(Reference):
     @abc.abstractmethod
     def roles(self) -> dict[str, str]:
         """Of its fields. A field `_remainder_x` is kept in the order of `x`."""
+
+    @property
+    def fixed_coordinates(self) -> Labels | None:
+        """The order that the snapshots' coordinates must take, if its parameters cannot take theirs."""
+        return None
 
     def parameters(self) -> Iterator[Parameter]:
         """Those with a role and more than one value. A sparse matrix, or a callable, has no `value`."""

@@ -14,7 +14,7 @@ from .._jax.module import replaced
 from .._jax.series import Series
 from .._numerics.padding import resized
 from .._references.base import Unbalanced
-from .._references.gibbs import without_callable
+from .._references.callables import without_callable
 from .._references.labelled import map_layers
 from .._solver.implicit.rule import nan_derivative_if
 from .grouping import Grouping

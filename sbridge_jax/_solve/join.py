@@ -74,16 +74,18 @@ def _solved(
     Unless the solve is eager, the snapshots are still to be checked, and they come back repaired.
     """
     length = len(segments.stacks[0][0])
-    steps = durations(problem.times).reshape(-1, length - 1)
+    times = tuple(
+        each.reshape(-1, length - 1) for each in (problem.times.rounded[:-1], durations(problem.times))
+    )
     fields = [f"{{{place}}}" for place in range(length)]  # in messages, for each segment's own names
 
     def solve_group(stack: tuple, group: Members) -> Any:
         def solve_segment(item: tuple) -> tuple[Outcome, Verdict, tuple]:
-            (snapshots, start), own_steps = item
+            (snapshots, start), own_times = item
             snapshots, faults = (snapshots, []) if settings.eager else checked_snapshots(snapshots, fields)
             found = Verdict.of(faults)
             segment = Segment(
-                snapshots, own_steps, problem.penalties, problem.sizes_from(group[0]), problem.shared
+                snapshots, *own_times, problem.penalties, problem.sizes_from(group[0]), problem.shared
             )
             task = Task.of(problem.reference, segment, invalid.failed | found.failed)
             outcome = task.outcome(settings, task.solve(settings, start), jnp.array(False), throw)
@@ -91,7 +93,7 @@ def _solved(
 
         return solve_segment(stack) if len(group) == 1 else lax.map(solve_segment, stack)
 
-    results = segments.zip(segments.split(steps)).map_stacks(solve_group, segments.groups)
+    results = segments.zip(segments.split(times)).map_stacks(solve_group, segments.groups)
     outcomes, found, snapshots = (results.map_stacks(operator.itemgetter(k)) for k in range(3))
     for verdicts, group in reversed(list(zip(found.stacks, found.groups, strict=True))):
         invalid = verdicts.first_named([problem.names[k : k + length] for k in group]).followed_by(invalid)

@@ -31,15 +31,14 @@ def aligned(
     snapshots: Sequence[Snapshot], reference: Reference, names: Sequence[str]
 ) -> tuple[tuple[Snapshot, ...], Reference]:
     """In the order of the first snapshot that has labels. One with none takes any that it must follow."""
-    snapshots = list(snapshots)
-    for k, each in enumerate(snapshots):
-        if each.labels and each.labels.coordinates:
-            coordinates = each.labels.coordinates
-            snapshots = [
-                with_coordinates(one, coordinates, name, names[k])
-                for one, name in zip(snapshots, names, strict=True)
-            ]
-            break
+    orders = [(getattr(labelled.layers(reference)[-1], "fixed_coordinates", None), "the reference")]
+    orders += [
+        (each.labels and each.labels.coordinates, name) for each, name in zip(snapshots, names, strict=True)
+    ]
+    coordinates, owner = next((each for each in orders if each[0]), (None, ""))
+    snapshots = [
+        with_coordinates(each, coordinates, name, owner) for each, name in zip(snapshots, names, strict=True)
+    ]
     rows, columns = _declared(reference)
     square = bool(rows and columns and same_set(rows, columns))
     declared = rows or columns

@@ -70,7 +70,8 @@ class Problem(NamedTuple):
         return self._replace(reference=reference, snapshots=snapshots)
 
     def whole(self) -> Segment:
-        return Segment(self.snapshots, durations(self.times), self.penalties, self.sizes, self.shared)
+        times = self.times.rounded[:-1], durations(self.times)
+        return Segment(self.snapshots, *times, self.penalties, self.sizes, self.shared)
 
     def checked(self) -> tuple["Problem", list[Fault]]:
         """The problem with placeholders for whatever is invalid, and its faults."""

@@ -13,6 +13,10 @@ LAYOUT = sb.resolution([sb.Grid(A, AXIS)] * 2, sb.Brownian(0.5, BUMP))
 FAR, FIRST_MOVE = np.abs(AXIS[:, None] - AXIS[None]), np.arange(9).reshape(3, 3) == 1
 PROCESSES = {
     "linear": lambda a, b, e, p: ([sb.Cloud(X, a), sb.Cloud(Y, b)], sb.OrnsteinUhlenbeck(e, -p, p)),
+    "drift": lambda a, b, e, p: (
+        [sb.Cloud(X, a), sb.Cloud(Y, b)],
+        sb.Drift(e, lambda t, x: p * jnp.sin(x + t), steps=8),
+    ),
     "potential": lambda a, b, e, p: (
         [sb.Grid(a, AXIS), sb.Grid(b, AXIS)],
         sb.Brownian(e, p * BUMP, resolution=LAYOUT),

@@ -25,6 +25,12 @@ class Diffusion(SpatialLaw, MarkovLaw):
     def log_factor(self, ends: Ends, moment: Moment, points: Cloud, forward: bool) -> Float[Array, " k"]:
         """The log of the factor that evolves forward from the start, or backward from the end."""
 
+    def log_factor_across(self, ends: Ends, points: Cloud, forward: bool) -> Float[Array, " k"]:
+        """`log_factor` at the far end of the interval."""
+        return self.log_factor(
+            ends, Moment(*jnp.array([1, 0] if forward else [0, 1], ends.g.dtype)), points, forward
+        )
+
     def log_totals(self, end: Snapshot) -> tuple[Scalar, list[Fault]]:
         if not isinstance(end, Grid):
             return self.log_normaliser(), []
@@ -37,11 +43,10 @@ class Diffusion(SpatialLaw, MarkovLaw):
 
     def route_from(self, key: PRNGKeyArray, ends: Ends, points: Cloud) -> tuple[Draw, Any]:
         """As `route`, from any points. The chance of each end is the slope of the factor in its potential."""
-        outset = Moment(*jnp.array([0, 1], ends.g.dtype))
 
         def log_factor(g: Vector, point: Cloud) -> Scalar:
             lone = jax.tree.map(lambda leaf: leaf[None], point)
-            return self.log_factor(ends._replace(g=g), outset, lone, forward=False)[0]
+            return self.log_factor_across(ends._replace(g=g), lone, forward=False)[0]
 
         def draw(tile: tuple[Cloud, Vector]) -> Draw:
             return inverse_cdf(log_mass(jax.vmap(jax.grad(log_factor), (None, 0))(ends.g, tile[0])), tile[1])

@@ -6,13 +6,12 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
-from jax.scipy.special import ndtr
 from jaxtyping import Array, Float
 
 from ..._inputs.sites import Lattice, cell_edges
 from ..._kernels.dense import Dense
 from ..._kernels.gaussian.entries import FEW_AXES
-from ..._numerics.arrays import einsum
+from ..._numerics.cells import gaussian_masses, numbers_per_gaussian
 from ..._numerics.logs import headroom, log_mass, reach
 from ..._numerics.tiles import map_tiles, sum_tiles
 
@@ -65,20 +64,11 @@ class Mixture(NamedTuple):
     def cell_masses(self, cells: Lattice) -> Float[Array, "..."]:
         # A lone cell takes its whole axis.
         edges = [cell_edges(axis, reach(axis.dtype) ** 2) for axis in cells.axes]
-        axes = "abcdefghijklmno"[: len(edges)]
-        lengths = sorted(map(len, edges))
         cap = jnp.where(self.mass > 0, 1 - log_mass(self.mass), headroom(self.mass.dtype) / 2)
         weights = self.mass * jnp.exp(jnp.minimum(self.log_share, jnp.minimum(cap, 2 * headroom(cap.dtype))))
 
-        def add(tile: tuple[Array, Array, Array]) -> Array:
-            weight, position, precision = tile
-            shares = [
-                jnp.diff(ndtr((edge[None] - position[:, k, None]) * precision[:, k, None]), axis=1)
-                * jnp.sign(edge[1] - edge[0])
-                for k, edge in enumerate(edges)
-            ]
-            return einsum(f"p,{','.join('p' + axis for axis in axes)}->{axes}", weight, *shares)
+        def add(tile: tuple[Array, Array]) -> Array:
+            index, weight = tile
+            return gaussian_masses(weight, self.position[index], jnp.sqrt(self.variance[index]), edges)
 
-        return sum_tiles(
-            add, (weights, self.position, self.variance**-0.5), sum(lengths) + math.prod(lengths[:-1])
-        )
+        return sum_tiles(add, (jnp.arange(len(weights)), weights), numbers_per_gaussian(edges))

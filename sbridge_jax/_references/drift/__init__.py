@@ -1,0 +1,1 @@
+"""Diffusion with any drift."""
