@@ -1,10 +1,11 @@
 """Held-out snapshots and hidden identities, on real data. Run `python -m benchmarks.trajectories`.
 
-For interpolation epsilon is fitted to the middle training snapshot, never to what is scored.
+One procedure interpolates every data set, and never sees what is scored.
 """
 
 import os
 import pathlib
+import time
 
 import jax
 import numpy as np
@@ -13,7 +14,7 @@ import pandas as pd
 
 import sbridge_jax as sb
 
-from .report import publish, table
+from .report import duration, publish, table
 
 # From the authors of 3MSBM (arXiv:2506.10168), on samples of other sizes.
 PUBLISHED = {
@@ -22,35 +23,51 @@ PUBLISHED = {
 }
 
 
-def fitted(reference, clouds, times):
-    middle = len(times) // 2
-    evidence = sb.Holdout(times[middle], clouds[middle])
-    # The clouds are independent samples, so this epsilon is the best smoothing and not a physical value.
-    others = clouds[:middle] + clouds[middle + 1 :]
-    return sb.fit(others, reference(1.0), evidence, np.delete(times, middle), throw=False).reference
+REFERENCES = [sb.Brownian(1.0), sb.ThreePoint(1.0), sb.Drift(1.0)]
+MOST_POINTS = 500  # of a snapshot, so that `ThreePoint` can take part
+PATHS = 4000
 
 
-def w2(one, other):
-    return ot.emd2([], [], ot.dist(np.float64(one), other), numItermax=10**7) ** 0.5
+def predicted(points, seen, hidden):
+    """Samples at the `hidden` times, a name for the reference that gave them, and how long its fit took."""
+    rng = np.random.default_rng(0)
+    clouds = [sb.Cloud(rng.permutation(points[t])[:MOST_POINTS]) for t in seen]
+    began = time.perf_counter()
+    fit = sb.fit(clouds, REFERENCES, times=seen)
+    seconds = time.perf_counter() - began
+    name = f"`{type(fit.reference).__name__}({fit.reference.epsilon:.2g})`"
+    print(name, fit.scores, flush=True)
+    return np.asarray(fit.bridge.sample(jax.random.key(0), PATHS, hidden), float), name, seconds
+
+
+def wasserstein(one, other, power):
+    return ot.emd2([], [], ot.dist(one, np.float64(other)) ** (power / 2), numItermax=10**8) ** (1 / power)
+
+
+def row(data, method, scores, seconds=None):
+    each = ", ".join(f"{x:.2f}" for x in scores)
+    return [data, method, each, f"{np.mean(scores):.3f}", "" if seconds is None else duration(seconds)]
 
 
 def interpolation(folder):
     points = [group[["x", "y"]].to_numpy() for _, group in pd.read_csv(folder / "snapshots.csv").groupby("t")]
-    clouds, seen, hidden = list(map(sb.Cloud, points[::2])), np.arange(0, 9, 2), np.arange(1, 9, 2)
-    smooth, rough = (fitted(reference, clouds, seen) for reference in (sb.ThreePoint, sb.Brownian))
-    ends = sb.solve(clouds, rough, seen).sample(jax.random.key(0), 2000)
-    paths = {
-        f"`ThreePoint({smooth.epsilon:.2g})`, splines": sb.solve(clouds, smooth, seen).splines(
-            jax.random.key(0), 2000, hidden
-        ),
-        f"`Brownian({rough.epsilon:.2g})`, straight lines": (ends[:, 1:] + ends[:, :-1]) / 2,
-    }
-    scores = {name: [w2(at[:, k], points[t]) for k, t in enumerate(hidden)] for name, at in paths.items()}
-    scores |= {f"{name}, published": values for name, values in PUBLISHED[folder.name].items()}
-    return [
-        [folder.name, name, *(f"{x:.2f}" for x in values), f"{np.mean(values):.3f}"]
-        for name, values in scores.items()
+    seen, hidden = np.arange(0, 9, 2), np.arange(1, 9, 2)
+    paths, name, seconds = predicted(points, seen, hidden)
+    scores = [wasserstein(paths[:, k], points[t], 2) for k, t in enumerate(hidden)]
+    published = [
+        row(folder.name, f"{name}, published", each) for name, each in PUBLISHED[folder.name].items()
     ]
+    return [row(folder.name, name, scores, seconds), *published]
+
+
+def embryoid_body(folder):
+    data = np.load(folder / "pca5.npz")
+    points = [data["points"][data["time"] == day] for day in range(5)]
+    paths, names, seconds = zip(
+        *(predicted(points, np.delete(np.arange(5), day), [day]) for day in (1, 2, 3)), strict=True
+    )
+    scores = [wasserstein(each[:, 0], points[day], 1) for day, each in enumerate(paths, 1)]
+    return [row(folder.name, ", ".join(names), scores, max(seconds))]
 
 
 def hurricanes(folder):
@@ -75,10 +92,11 @@ def main():
     if not (data := os.environ.get("SBRIDGE_DATA")):
         print("Skipped: set SBRIDGE_DATA to the folder of validation data.")
         return
-    jax.config.update("jax_enable_x64", True)
     rows = [row for name in PUBLISHED for row in interpolation(pathlib.Path(data) / name)]
-    text = table(["Data", "Method", "t = 1", "t = 3", "t = 5", "t = 7", "Mean W₂"], rows)
+    rows += embryoid_body(pathlib.Path(data) / "embryoid_body")
+    text = table(["Data", "Chosen", "At each hidden time", "Mean", "Longest fit"], rows)
     print(text, flush=True)
+    jax.config.update("jax_enable_x64", True)
     links = table(
         ["Storms", "Exact transport", "`Brownian(0.1)`", "`ThreePoint(0.1)`"],
         hurricanes(pathlib.Path(data) / "hurricanes_atlantic"),

@@ -6,14 +6,17 @@ import typing as _typing
 from . import datasets
 from ._bridge.base import Bridge
 from ._bridge.inertial import InertialBridge
+from ._bridge.smoothed.bridge import SmoothedBridge
 from ._inputs.failures import BridgeError, Status
 from ._inputs.snapshots import Cloud, Grid, Soft
 from ._inputs.tables import snapshots
+from ._learn.barycenter import barycenter
 from ._learn.divergence import divergence
 from ._learn.evidence.flows import Flows
 from ._learn.evidence.holdout import Holdout
 from ._learn.evidence.no_drift import NoDrift
-from ._learn.fit import Fit, fit
+from ._learn.fit import fit
+from ._learn.result import Fit
 from ._references.diffusion.brownian import Brownian
 from ._references.diffusion.linear import OrnsteinUhlenbeck
 from ._references.drift.reference import Drift
@@ -56,9 +59,11 @@ __all__ = [
     "NoDrift",
     "OrnsteinUhlenbeck",
     "Sinkhorn",
+    "SmoothedBridge",
     "Soft",
     "Status",
     "ThreePoint",
+    "barycenter",
     "datasets",
     "divergence",
     "fit",

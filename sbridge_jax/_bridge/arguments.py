@@ -59,6 +59,14 @@ def is_text(values: Any) -> bool:
     )
 
 
+def path_count(num: Any, start: Any) -> int:
+    if operator.index(num) < 1:
+        raise ValueError(f"num must be at least 1, not {num}.")
+    if start is not None and (given := len(jax.tree.leaves(start)[0])) not in (1, num):
+        raise ValueError(f"start has {given} rows. It must have one, or one for each of {num} paths.")
+    return operator.index(num)
+
+
 class Reader(NamedTuple):
     snapshots: tuple[Snapshot, ...]
     law: Any
@@ -76,6 +84,12 @@ class Reader(NamedTuple):
         if isinstance(t, Compensated):
             return t.astype(self.dtype)
         return as_instants(as_elapsed(t, self.calendar, name), name, self.dtype)
+
+    def path_times(self, times: Any) -> Compensated:
+        moments = self.times(times, "times")
+        if moments.rounded.ndim != 1:
+            raise ValueError(f"times must be a vector, but has shape {moments.rounded.shape}.")
+        return moments
 
     def time(self, t: Any) -> Compensated:
         t = self.times(t)
@@ -101,6 +115,9 @@ class Reader(NamedTuple):
 
     def points(self, points: Any, name: str = "points") -> Cloud:
         path_law(self.law).in_space()
+        return self.cloud(points, name)
+
+    def cloud(self, points: Any, name: str = "points") -> Cloud:
         if np.ma.is_masked(points):
             raise ValueError(f"{name} has a masked entry, which has no meaning here. Leave that point out.")
         return self.placed(points if isinstance(points, Cloud) else Cloud(points), name).unlabelled()

@@ -18,18 +18,21 @@ from .._inputs.failures import Status, Verdict, blank_if
 from .._inputs.snapshots import Cloud, Grid, Snapshot
 from .._inputs.times import locate
 from .._jax.alike import Tree
-from .._jax.eager import as_arguments, as_results, is_eager, namespace, on_host
+from .._jax.eager import as_arguments, as_results, constant, is_eager, namespace, on_host
 from .._jax.module import Result, remembered
 from .._jax.series import Series
 from .._numerics.arrays import Scalar
 from .._numerics.compensated import Compensated
 from .._numerics.padding import resized, size_class
 from .._references.base import Reference, Unbalanced
+from .._references.diffusion.brownian import BrownianTransition
 from .._references.laws import NO_GRID, Interval, SpatialLaw, path_law
 from .._solver.systems.base import Potentials
-from . import fates, lineages, rasters, readouts
-from .arguments import Reader
+from . import fates, lineages, matching, rasters, readouts
+from .arguments import Reader, path_count
 from .outside import announce_outside
+from .paths import unused_key
+from .smoothed.bridge import SmoothedBridge, smoothed
 from .timeline import Timeline, between, first_rows, on_sites
 
 MAX_PLAN = 2**29
@@ -413,12 +416,52 @@ class Bridge(Result):
 
         `start` is one point of the first snapshot's time for all the paths, or one for each. Under a
         diffusion or inertia it need not have been in the solve. Over states it holds their labels or indices.
-        Under `BirthDeath` or `Growth` the paths are the lines that reach the last snapshot.
+        Under `BirthDeath` or `Growth` the paths are the lines that reach the last snapshot. Under `Drift`,
+        times past the last snapshot give a forecast.
 
         With `weighted=True` the result is `(paths, weights)`. The weights, of shape `(num,)`, are all 1, and
         their derivative is that of each path's probability, so the mean of `weights * f(paths)` has an
         unbiased gradient. Without them, a derivative that would change the plan raises.
         """
+
+    def matching_batch(
+        self, key: PRNGKeyArray, num: Any, target: str = "forward"
+    ) -> tuple[Float[Array, " num"], Float[Array, "num d"], Float[Array, "num d"]]:
+        """Random times, points and targets, whose regression is the drift: a batch for bridge matching.
+
+        It needs `Brownian` with no potential or walls. The batch is data, and has no derivative. Its times
+        are even, but for 1% of each interval at an end where the targets would have infinite variance.
+
+        Args:
+            key, num: as for `sample`.
+            target: "forward" for `drift`, "backward" for `backward_drift`, or "flow" for their mean, which
+                is the velocity that carries the same densities with no noise.
+
+        >>> bridge = sb.solve([sb.Cloud([0.0]), sb.Cloud([3.0])], sb.Brownian(0.1))
+        >>> t, x, target = bridge.matching_batch(jax.random.key(0), 5)
+        >>> np.allclose(target, (3 - x) / (1 - t[:, None]), atol=1e-3)
+        True
+        """
+        if target not in matching.TARGETS:
+            raise ValueError(f"target must be one of {list(matching.TARGETS)}, not {target!r}.")
+        bridge = jax.tree.map(constant, self._free("matching_batch"))
+        knots = bridge.sample(key, num)
+        epsilon = bridge.intervals[0].law.epsilon
+        return matching.matching_batch(unused_key(key), knots, bridge.clock, epsilon, target)
+
+    def smoothed(self, key: PRNGKeyArray) -> SmoothedBridge:
+        """A bridge in closed form that generalises: to new starts, and to ends that are not data points.
+
+        The potential of each later snapshot becomes a mixture of Gaussians. Their number and shape are those
+        that score best on a fifth of the points, which `key` holds out. It needs `Brownian` with no potential
+        or walls and a closed population, and cannot run under `jit`. See `SmoothedBridge`.
+        """
+        return smoothed(self._free("smoothed")._closed("smoothed"), key)
+
+    def _free(self, name: str) -> Any:
+        if not isinstance(self._law, BrownianTransition):
+            raise ValueError(f"{name} needs a bridge under sb.Brownian, with no potential or walls.")
+        return self._single()
 
     def _drawn(
         self,
@@ -430,17 +473,10 @@ class Bridge(Result):
         start: Any,
         *options: Any,
     ) -> Any:
-        if operator.index(num) < 1:
-            raise ValueError(f"num must be at least 1, not {num}.")
-        moments = self.clock if times is None else self._reader().times(times, "times")
-        if moments.rounded.ndim != 1:
-            raise ValueError(f"times must be a vector, but has shape {moments.rounded.shape}.")
-        num = operator.index(num)
+        num = path_count(num, start)
+        moments = self.clock if times is None else self._reader().path_times(times)
         count = size_class(num) if is_eager((source, key, moments, start)) else num
-        if start is not None:
-            if (given := len(jax.tree.leaves(start)[0])) not in (1, num):
-                raise ValueError(f"start has {given} rows. It must have one, or one for each of {num} paths.")
-            start = jax.tree.map(lambda leaf: resized(leaf, count, axis=0), start)
+        start = jax.tree.map(lambda leaf: resized(leaf, count, axis=0), start)
         return first_rows(self._settle(*sampler(source, key, count, moments, start, *options)), num)
 
     @abc.abstractmethod

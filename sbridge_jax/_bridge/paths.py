@@ -22,7 +22,10 @@ from .readouts import point_faults
 from .timeline import Timeline, is_light
 from .weights import with_weights
 
-_FORECAST = 2**20  # folded into the key, and far from the few that it is split into
+
+def unused_key(key: PRNGKeyArray) -> PRNGKeyArray:
+    """One that is far from the few into which `sample_paths` splits this one."""
+    return jax.random.fold_in(key, 2**20)
 
 
 @program(is_light)
@@ -74,15 +77,16 @@ def sample_paths(
     if isinstance(law, MarkovLaw):
         trips = intervals.split(Trip(indices[:-1], indices[1:], knots[:-1], knots[1:], route=None))
         trips = trips.map_stacks(lambda trip, crossing: trip._replace(route=crossing[1]), crossings.stacks)
-        between, on_the_way = _advance_through(path_key, timeline.laws.zip(trips), knots[0], place)
+        between, on_the_way = advance_through(path_key, timeline.laws.zip(trips), knots[0], place)
         log_probability += on_the_way
         # Through the data exactly, and not only to rounding.
         paths = jnp.where(place.at_snapshot.reshape(-1, *(1,) * (paths.ndim - 1)), paths, between)
     else:
         faults.append(Fault(~place.at_snapshot.all(), Status.invalid_times, NO_TIMES))
     if isinstance(law, DriftTransition):
-        onward_key = jax.random.fold_in(key, _FORECAST)
-        forecast, found = intervals[-1].law.forecast(onward_key, indices[-1], jnp.where(future, ahead, 0))
+        forecast, found = intervals[-1].law.forecast(
+            unused_key(key), indices[-1], jnp.where(future, ahead, 0)
+        )
         paths = jnp.where(future[:, None, None], forecast, paths)
         faults += found
     if not in_space and all(snapshot.dimension for snapshot in snapshots):
@@ -90,7 +94,7 @@ def sample_paths(
     return with_weights(paths.swapaxes(0, 1), log_probability, weighted), Verdict.of(faults)
 
 
-def _advance_through(key: PRNGKeyArray, journeys: Series, start: Array, place: Place) -> tuple[Array, Array]:
+def advance_through(key: PRNGKeyArray, journeys: Series, start: Array, place: Place) -> tuple[Array, Array]:
     """Where the paths are at each place, in the order of time, and the log probability of their choices.
 
     `journeys` holds each interval's law and trip.

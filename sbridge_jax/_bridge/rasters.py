@@ -6,7 +6,8 @@ import jax
 import numpy as np
 
 from .._inputs.labels import Labels, pandas, with_labels
-from .._inputs.snapshots import Grid, Snapshot
+from .._inputs.snapshots import Cloud, Grid, Snapshot
+from .._numerics.compensated import Compensated
 from .._references.laws import path_law
 
 _CELLS = 60  # along each axis of a box about clouds
@@ -14,7 +15,10 @@ _MARGIN = 0.15  # of that box, for the noise between snapshots
 
 
 def snapshot_times(bridge: Any) -> np.ndarray:
-    clock = bridge._single().clock
+    return clock_times(bridge._single().clock)
+
+
+def clock_times(clock: Compensated) -> np.ndarray:
     return np.asarray(clock.rounded, float) + np.asarray(clock.remainder, float)
 
 
@@ -31,7 +35,9 @@ def places(snapshot: Snapshot) -> tuple[np.ndarray, np.ndarray]:
     if isinstance(snapshot, Grid):
         points = np.stack(np.meshgrid(*snapshot.centres(), indexing="ij"), axis=-1).reshape(len(mass), -1)
     else:
-        points = np.asarray(snapshot.sites().points(), float)
+        points = (
+            snapshot.exact_points() if isinstance(snapshot, Cloud) else np.asarray(snapshot.sites().points())
+        )
     return points, mass / mass.sum()
 
 

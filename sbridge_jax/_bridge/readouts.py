@@ -152,10 +152,16 @@ def kl(timeline: Timeline, cost: Scalar) -> tuple[Scalar, Verdict]:
     return total, Verdict.of([Fault(flat, Status.resolution, message)]).followed_by(verdict)
 
 
+def undefined_points(points: Cloud) -> Fault:
+    return Fault(~jnp.isfinite(points.points).all(), Status.invalid_points, "points holds NaN or inf.")
+
+
 def point_faults(timeline: Timeline, place: Place | None, points: Cloud) -> list[Fault]:
-    finite = jnp.isfinite(points.points).all()
-    undefined = Fault(~finite, Status.invalid_points, "points holds NaN or inf.")
-    return [*([] if place is None else time_faults(place)), undefined, _coarse(timeline, points)]
+    return [
+        *([] if place is None else time_faults(place)),
+        undefined_points(points),
+        _coarse(timeline, points),
+    ]
 
 
 def _coarse(timeline: Timeline, given: Snapshot) -> Fault:

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from .._jax.module import Module
-from .._references.base import Reference
+from .parameters import Parameters
 
 Coordinates = Float[Array | np.ndarray, " parameters"]
 
@@ -29,13 +29,13 @@ class Part(NamedTuple):
 class Chart(Module):
     """Zero is the start. A positive parameter moves by factors, and any other in units of its size."""
 
-    start: Reference
+    start: Parameters
     units: tuple[Array, ...]
     varied: tuple[int, ...] = eqx.field(static=True)  # indices among the reference's leaves
     positive: tuple[bool, ...] = eqx.field(static=True)
 
     @staticmethod
-    def of(reference: Reference, where: Callable[[Any], Any], dtype: Any) -> "Chart":
+    def of(reference: Parameters, where: Callable[[Any], Any], dtype: Any) -> "Chart":
         leaves, structure = jax.tree.flatten(reference)
         indices: Any = jax.tree.unflatten(structure, range(len(leaves)))
         chosen = sorted(set(jax.tree.leaves(where(indices))))
@@ -82,23 +82,23 @@ class Chart(Module):
         paths = [path for path, _ in jax.tree.leaves_with_path(self.start)]
         return [Part(tuple(map(_step, paths[k]))) for k in self.varied]
 
-    def values_of(self, reference: Reference) -> np.ndarray:
+    def values_of(self, reference: Parameters) -> np.ndarray:
         """The entries that the coordinates stand for."""
         leaves = jax.tree.leaves(reference)
         return np.concatenate([np.ravel(leaves[k]) for k in self.varied])
 
-    def at(self, coordinates: Coordinates) -> Reference:
+    def at(self, coordinates: Coordinates) -> Parameters:
         return self._fill(
             coordinates,
             lambda leaf, unit, positive, part: leaf * jnp.exp(part) if positive else leaf + unit * part,
         )
 
-    def errors(self, coordinates: Coordinates, errors: Coordinates) -> Reference:
+    def errors(self, coordinates: Coordinates, errors: Coordinates) -> Parameters:
         """A tree like the reference, with the errors of the coordinates in the parameters' own units."""
         there = eqx.tree_at(lambda chart: chart.start, self, self.at(coordinates))
         return there._fill(errors, lambda leaf, unit, positive, part: part * (leaf if positive else unit))
 
-    def _fill(self, vector: Coordinates, value: Callable[[Array, Array, bool, Array], Array]) -> Reference:
+    def _fill(self, vector: Coordinates, value: Callable[[Array, Array, bool, Array], Array]) -> Parameters:
         leaves, structure = jax.tree.flatten(self.start)
         parts = jnp.split(vector, np.cumsum([leaves[k].size for k in self.varied])[:-1])
         for k, unit, positive, part in zip(self.varied, self.units, self.positive, parts, strict=True):
@@ -106,7 +106,7 @@ class Chart(Module):
         return jax.tree.unflatten(structure, leaves)
 
 
-def paths_of(reference: Reference, where: Callable[[Any], Any]) -> Any:
+def paths_of(reference: Parameters, where: Callable[[Any], Any]) -> Any:
     """What `where` returns, with a `Part` in place of each part of the reference."""
     distinct = jax.tree.map(lambda _: object(), reference)
     parts: dict[int, Part] = {}

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.core import Tracer
 from jaxtyping import Array, Float
 
 from .._bridge.base import Bridge
@@ -24,6 +23,7 @@ from .._solver.options import MAX_STEPS, make_settings
 from .._solver.stopping import Settings
 from .chart import Chart, Coordinates
 from .evidence.base import Evidence
+from .parameters import parameters_of, problem_at
 from .search import Point
 
 # Of machine epsilon. In float32 that is 0.02, at which rounding and the curve each leave an error of 1e-4.
@@ -44,8 +44,11 @@ class Objective(NamedTuple):
         """If so, the gradient's program serves for values too. Otherwise those compile sooner alone."""
         return not self.problem.reference.has_sizes
 
+    def problem_at(self, coordinates: Coordinates) -> Problem:
+        return problem_at(self.problem, self.chart.at(coordinates))
+
     def sized_for(self, coordinates: Coordinates) -> "Objective":
-        there = self.problem._replace(reference=self.chart.at(coordinates))
+        there = self.problem_at(coordinates)
         return self._replace(
             problem=self.problem._replace(sizes=there.sized(self.problem.sizes or True).sizes)
         )
@@ -53,8 +56,7 @@ class Objective(NamedTuple):
     def solve(
         self, coordinates: Coordinates, starts: Series | None, throw: bool = False
     ) -> tuple[Bridge, Verdict]:
-        problem = self.problem._replace(reference=self.chart.at(coordinates))
-        return solve_problem(problem, self.settings, starts, throw)
+        return solve_problem(self.problem_at(coordinates), self.settings, starts, throw)
 
     def loss(self, coordinates: Coordinates, starts: Series) -> tuple[Scalar, Bridge]:
         bridge, _ = self.solve(coordinates, starts)
@@ -129,18 +131,15 @@ def as_evidence(evidence: Any, legend: Legend) -> tuple[Evidence, ...]:
 
 
 def pose(
-    problem: Problem, evidence: tuple[Evidence, ...], where: Callable[[Any], Any], tol: Any
+    problem: Problem, evidence: tuple[Evidence, ...], where: Callable[[Any], Any], penalty: bool, tol: Any
 ) -> tuple[Objective, float]:
     """The objective, and the number of observations behind it."""
-    if any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves((problem, evidence))):
-        raise TypeError("fit cannot run under jit, vmap or grad. Differentiate through sb.solve instead.")
-    Verdict.of(problem.checked()[1]).enforce(None)
     evidence = tuple(each.beside(problem) for each in evidence)
     sizes = np.array([each.sample_size(problem) for each in evidence])
     weights = np.ones_like(sizes) if np.isnan(sizes).any() else sizes
     # A likelihood sees the rarest moves.
     settings = dataclasses.replace(make_settings(problem.dtype, None, tol, MAX_STEPS), thorough=True)
-    chart = Chart.of(problem.reference, where, problem.dtype)
+    chart = Chart.of(parameters_of(problem, penalty), where, problem.dtype)
     shares = jnp.asarray(weights / weights.sum(), problem.dtype)
     return Objective(problem, settings, chart, evidence, shares), float(sizes.sum())
 

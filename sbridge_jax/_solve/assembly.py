@@ -88,8 +88,13 @@ def unpadded(bridge: Bridge, problem: Problem, grouping: Grouping) -> Bridge:
 def for_user(bridge: Bridge, problem: Problem, legend: Legend) -> Bridge:
     """With its labels, and with what `save` needs."""
     masses = () if bridge.unbalanced is None else tuple(each.mass for each in problem.snapshots)
-    source = Source(map_layers(without_callable, problem.reference), masses, problem.penalties)
+    source = Source(map_layers(_to_save, problem.reference, legend.reference), masses, problem.penalties)
     return replaced(bridge, snapshots=legend.on(bridge.snapshots), source=source, calendar=legend.calendar)
+
+
+def _to_save(layer: Any, labelled: Any) -> Any:
+    """The snapshots' labels give back all of a reference's but those of a field."""
+    return without_callable(replaced(layer, labels=labelled.labels) if labelled.fixed_coordinates else layer)
 
 
 def _on_sites_of(values: Any, snapshot: Snapshot) -> Any:

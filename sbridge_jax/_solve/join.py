@@ -81,11 +81,11 @@ def _solved(
 
     def solve_group(stack: tuple, group: Members) -> Any:
         def solve_segment(item: tuple) -> tuple[Outcome, Verdict, tuple]:
-            (snapshots, start), own_times = item
+            (snapshots, start), (departures, steps) = item
             snapshots, faults = (snapshots, []) if settings.eager else checked_snapshots(snapshots, fields)
             found = Verdict.of(faults)
             segment = Segment(
-                snapshots, *own_times, problem.penalties, problem.sizes_from(group[0]), problem.shared
+                snapshots, departures, steps, problem.penalties, problem.sizes_from(group[0]), problem.shared
             )
             task = Task.of(problem.reference, segment, invalid.failed | found.failed)
             outcome = task.outcome(settings, task.solve(settings, start), jnp.array(False), throw)

@@ -16,7 +16,7 @@ from .._inputs.snapshots import Soft
 from .._jax.eager import as_results, is_eager
 from .._jax.module import replaced
 from .._jax.series import Series
-from .._references.gibbs import Gibbs
+from .._references.callables import callable_name
 from .._references.labelled import layers
 from .._solve.assembly import for_user
 from .._solve.join import solve_problem
@@ -101,7 +101,7 @@ def bridge_from(record: dict[str, Any], problem: Problem, legend: Legend) -> Bri
 
 def _check_function(problem: Problem, bridge: Bridge, record: dict[str, Any]) -> None:
     motion = layers(problem.reference)[-1]
-    if isinstance(motion, Gibbs) and callable(motion.cost):
+    if callable_name(motion):
         share = max(_SAME_COST, float(record["error"]))
         if not abs(bridge.cost - record["cost"]) <= share * (abs(record["cost"]) + motion.epsilon):
             raise WrongFunction(

@@ -14,29 +14,56 @@ from .._learn.evidence.flows import Flows
 from .._learn.evidence.holdout import Holdout
 from .._learn.evidence.matchings import Matchings
 from .._learn.evidence.no_drift import NoDrift
-from .._learn.fit import Fit, Found
 from .._learn.objective import pose
+from .._learn.result import Fit, Found
 from .._solve.labelling import Legend
 from .._solve.problem import Problem
 from .snapshots import snapshot_from, snapshot_record
 
 
 def fit_record(fit: Fit) -> dict[str, Any]:
-    objective, coordinates, errors, _, evidence, selection = fit._optimum
-    chart = objective.chart
-    in_units = chart.errors(coordinates, errors)
-    return {
-        "evidence": list(map(_evidence_record, evidence, objective.evidence)),
-        "where": _selection_record(selection),
-        "stderr": [{"path": part.path, "values": part.of(in_units)} for part in chart.parts],
+    outcome = {
         "identified": bool(fit.identified),
         "status": int(fit.status),
         "loss": fit.loss,
         "steps": fit.steps,
+        "penalty": fit.penalty,
+        "scores": np.array(fit.scores, float),
+    }
+    if fit._optimum is None:
+        return outcome | {"evidence": []}
+    objective, coordinates, errors, _, evidence, selection = fit._optimum
+    chart = objective.chart
+    in_units = chart.errors(coordinates, errors)
+    return outcome | {
+        "evidence": list(map(_evidence_record, evidence, objective.evidence)),
+        "where": _selection_record(selection),
+        "stderr": [{"path": part.path, "values": part.of(in_units)} for part in chart.parts],
     }
 
 
 def fit_from(record: dict[str, Any], bridge: Bridge, problem: Problem, legend: Legend) -> Fit:
+    stderr, optimum = (
+        _likelihood_from(record, bridge, problem, legend) if record["evidence"] else (None, None)
+    )
+    return Fit(
+        reference=legend.reference,
+        stderr=stderr,
+        identified=record["identified"],
+        status=Status(record["status"]),
+        loss=record["loss"],
+        steps=record["steps"],
+        penalty=record["penalty"],
+        scores=tuple(record["scores"].tolist()),
+        bridge=bridge,
+        _optimum=optimum,
+    )
+
+
+def _likelihood_from(
+    record: dict[str, Any], bridge: Bridge, problem: Problem, legend: Legend
+) -> tuple[Any, Found]:
+    """The standard errors, and what a likelihood's curve needs."""
     selection = _selection_from(record["where"])
 
     def where(reference: Any) -> Any:
@@ -45,7 +72,7 @@ def fit_from(record: dict[str, Any], bridge: Bridge, problem: Problem, legend: L
         )
 
     evidence = tuple(_evidence_from(each).aligned(legend) for each in record["evidence"])
-    objective, size = pose(problem, evidence, where, None)
+    objective, size = pose(problem, evidence, where, record["penalty"] is not None, None)
     final = tuple(
         Matchings.of(bridge, problem, each.sample_size(problem)) if saved.get("pairings") else each
         for each, saved in zip(objective.evidence, record["evidence"], strict=True)
@@ -56,16 +83,8 @@ def fit_from(record: dict[str, Any], bridge: Bridge, problem: Problem, legend: L
     origin = np.zeros(len(in_units))
     units = chart.values_of(chart.errors(origin, origin + 1))
     errors = in_units / np.where(units > 0, units, 1)
-    return Fit(
-        reference=legend.reference,
-        stderr=where(chart.errors(origin, errors)),
-        identified=record["identified"],
-        status=Status(record["status"]),
-        loss=record["loss"],
-        steps=record["steps"],
-        bridge=bridge,
-        _optimum=Found(objective._replace(evidence=final), origin, errors, size, evidence, selection),
-    )
+    found = Found(objective._replace(evidence=final), origin, errors, size, evidence, selection)
+    return where(chart.errors(origin, errors)), found
 
 
 def _selection_record(selection: Any) -> Any:

@@ -13,6 +13,8 @@ from .._kernels.walk import Layout
 from .._references.base import Reference
 from .._references.diffusion.brownian import Brownian
 from .._references.diffusion.linear import OrnsteinUhlenbeck
+from .._references.drift.fields import SmoothField
+from .._references.drift.reference import Drift
 from .._references.gibbs import Gibbs
 from .._references.inertial.lattice import Inertial
 from .._references.inertial.three_point import ThreePoint
@@ -25,6 +27,7 @@ from .._references.unbalanced.growth import Growth
 _CLASSES = (
     BirthDeath,
     Brownian,
+    Drift,
     Gibbs,
     Growth,
     Inertial,
@@ -64,7 +67,9 @@ def _argument(reference: Any, name: str) -> Any:
         return reference_record(value)
     if isinstance(value, dict):
         return list(value.values())
-    if name == "cost" and isinstance(value, tuple):
+    if isinstance(value, SmoothField):
+        return {"smooth_field": vars(value)}
+    if name in ("cost", "field") and isinstance(value, tuple):
         return {"function": list(value)}
     if (rest := getattr(reference, f"_remainder_{name}", None)) is not None and np.any(rest):
         value = np.add(np.asarray(value), np.asarray(rest), dtype=float)
@@ -91,6 +96,8 @@ def _value(record: Any, function: Any) -> Any:
         return reference_from(record, function)
     if "entries" in record:
         return dict(record["entries"])
+    if "smooth_field" in record:
+        return SmoothField(**{name: as_array(each) for name, each in record["smooth_field"].items()})
     if "function" in record:
         return _with_arrays(function, record["function"])
     from scipy.sparse import coo_array  # noqa: PLC0415 (slow to import)
@@ -101,7 +108,7 @@ def _value(record: Any, function: Any) -> Any:
 def _with_arrays(function: Any, arrays: list[np.ndarray]) -> Any:
     if not callable(function):
         raise WrongFunction(
-            "This was solved with a callable cost, which no file holds. Pass it again: sb.load(path, cost)."
+            "This was solved with a callable, which no file holds. Pass it again: sb.load(path, function)."
         )
     leaves, structure = jax.tree.flatten(function)
     shapes, expected = [each.shape for each in leaves if eqx.is_array(each)], [each.shape for each in arrays]

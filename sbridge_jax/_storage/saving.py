@@ -5,7 +5,7 @@ from typing import Any
 import jax
 
 from .._bridge.base import Bridge
-from .._learn.fit import Fit
+from .._learn.result import Fit
 from . import archive
 from .bridges import bridge_from, bridge_record, problem_from
 from .fits import fit_from, fit_record
@@ -39,8 +39,8 @@ def load(path: Any, function: Any = None) -> Any:
 
     Args:
         path: the file. One that is damaged, or is from a newer release, raises `ValueError`.
-        function: if the reference had a callable cost, that callable. Any arrays in it, such as the weights
-            of an Equinox module, are replaced by the saved ones.
+        function: if the reference had a callable cost or field, that callable. Any arrays in it, such as
+            the weights of an Equinox module, are replaced by the saved ones.
 
     >>> import pathlib, tempfile
     >>> def distance(p, q):

@@ -5,6 +5,7 @@ The first coordinate runs across the page and the second up it, for grids as for
 
 from ._densities import animation, densities
 from ._diagnostics import convergence, likelihood
+from ._fields import field
 from ._paths import paths, phase_portrait
 from ._plans import flows, moves, plan
 from ._sankey import sankey
@@ -13,6 +14,7 @@ __all__ = [
     "animation",
     "convergence",
     "densities",
+    "field",
     "flows",
     "likelihood",
     "moves",

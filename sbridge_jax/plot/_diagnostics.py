@@ -6,7 +6,7 @@ from matplotlib.ticker import MaxNLocator
 
 from .._bridge.base import Bridge
 from .._bridge.rasters import snapshot_times
-from .._learn.fit import Fit
+from .._learn.result import Fit
 from ._canvas import canvas, on_time_axis, time_colours, time_name
 
 

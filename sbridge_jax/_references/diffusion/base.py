@@ -15,7 +15,7 @@ from ..._numerics.arrays import Scalar, Vector
 from ..._numerics.logs import log_mass
 from ..._numerics.sampling import Draw, inverse_cdf
 from ..._numerics.tiles import map_tiles
-from ..laws import RESOLVED_SPREAD, Ends, MarkovLaw, SpatialLaw
+from ..laws import RESOLVED_SPREAD, Advanced, Ends, MarkovLaw, SpatialLaw, Trip
 
 
 class Diffusion(SpatialLaw, MarkovLaw):
@@ -60,6 +60,15 @@ class Diffusion(SpatialLaw, MarkovLaw):
             return self.log_factor(ends, moment, moved, forward=backward).sum()
 
         return (-self.epsilon if backward else self.epsilon) * jax.grad(total)(points.points)
+
+
+def brownian_step(
+    key: PRNGKeyArray, trip: Trip, state: Array, before: Moment, now: Moment, temperature: Scalar
+) -> Advanced:
+    """The state is a standard Brownian path that is zero at both ends of a unit of time."""
+    state = pinned_step(key, state, before, now)
+    line = now.remaining * trip.start + now.passed * trip.end
+    return Advanced(state, line + jnp.sqrt(temperature) * state)
 
 
 def pinned_step(key: PRNGKeyArray, state: Array, before: Moment, now: Moment) -> Array:

@@ -36,7 +36,7 @@ from ..labelled import ParameterLabels, WithLabels, noted
 from ..laws import Advanced, Ends, Transition, Trip
 from ..markov import Markov
 from . import killed
-from .base import Diffusion, pinned_step
+from .base import Diffusion, brownian_step
 from .pinned import Pinned
 
 PerAxis = Float[Array, " d"]
@@ -261,6 +261,4 @@ class BrownianTransition(Diffusion):
         return view.pinned.cell_masses(cells)
 
     def advance(self, key: PRNGKeyArray, trip: Trip, state: Array, before: Moment, now: Moment) -> Advanced:
-        state = pinned_step(key, state, before, now)
-        line = now.remaining * trip.start + now.passed * trip.end
-        return Advanced(state, line + jnp.sqrt(self.temperature) * state)
+        return brownian_step(key, trip, state, before, now, self.temperature)

@@ -32,8 +32,8 @@ _INSIDE_A_CELL = (
 _NEGLIGIBLE = 1e-3  # the share of the starts whose Gaussians a marginal need not resolve
 
 _UNRESOLVED = (
-    "marginal(t) cannot resolve this time: the noise is drawn out into streaks far thinner than a cell. Use a "
-    "finer grid with no axis of one cell, or a histogram of `sample`."
+    "marginal(t) cannot resolve this time: the noise is drawn out into streaks far thinner than a cell. "
+    "Use a finer grid with no axis of one cell, or a histogram of `sample`."
 )
 
 

@@ -102,21 +102,21 @@ def _one_step(field: Field, t: Scalar, points: Points, step: Scalar) -> Course:
 
 
 class Span(NamedTuple):
-    """A stretch of time, in `count` equal steps."""
+    """A stretch of time, in equal steps."""
 
     start: Scalar
     length: Scalar
-    count: Array
+    steps: Array
 
     def fold(self, advance: Callable[[Any, Scalar, Scalar, Array], Any], state: Any, most: int) -> Any:
         """`advance(state, time, step, index)` for each step. Reverse mode needs the `most` there can be."""
 
         @jax.checkpoint
         def take(state: Any, index: Array) -> tuple[Any, None]:
-            due = index < self.count
-            step = self.length / jnp.maximum(self.count, 1)
+            due = index < self.steps
+            step = self.length / jnp.maximum(self.steps, 1)
             # A member of a batch that has finished takes steps of no length.
-            time, step = self.start + jnp.minimum(index, self.count) * step, jnp.where(due, step, 0)
+            time, step = self.start + jnp.minimum(index, self.steps) * step, jnp.where(due, step, 0)
             return control.cond(
                 batch_max(due), lambda: advance(state, time, step, index), lambda: state
             ), None

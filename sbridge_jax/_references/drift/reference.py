@@ -65,7 +65,7 @@ class Drift(Markov, WithLabels):
         field: a function, or a callable pytree such as an Equinox module, from a time and a point of shape
             `(d,)` to a velocity of that shape. By default it is a smooth one, which `fit` must learn first.
         gradient: the field returns a scalar potential, and the drift is minus its gradient.
-        steps: of Runge and Kutta's method, from one snapshot to the next. If they are too few the solve fails.
+        steps: Runge-Kutta steps from one snapshot to the next. If they are too few the solve fails.
         coordinates: the names of a point's entries, by which labelled snapshots are put in that order.
 
     >>> wells = sb.Drift(0.01, lambda t, x: x - x**3)
@@ -99,9 +99,10 @@ class Drift(Markov, WithLabels):
         self.field = None if field is None else as_pytree(field)
         self.gradient = gradient
         self.steps = operator.index(steps)
-        self.labels = (
-            () if coordinates is None else ((("field", None), (Labels(pandas().Index(coordinates)),)),)
-        )
+        self.labels = _named(coordinates)
+
+    def with_coordinates(self, names: Any) -> "Drift":
+        return replaced(self, labels=_named(names))
 
     def roles(self) -> dict[str, str]:
         return {}
@@ -115,7 +116,7 @@ class Drift(Markov, WithLabels):
 
     @property
     def coordinates(self) -> list | None:
-        return self.fixed_coordinates and self.fixed_coordinates.index.tolist()
+        return self.fixed_coordinates.index.tolist() if self.fixed_coordinates else None
 
     def at(self, t: Any, points: Any) -> Float[Array, "k d"]:
         """The drift at time `t`, a number, and at `points` of shape `(k, d)`."""
@@ -189,6 +190,10 @@ class Drift(Markov, WithLabels):
             Fault(_share(masses[0], runs_away | inexact) > _NEGLIGIBLE, Status.resolution, _TOO_FEW_STEPS),
             Fault(_share(masses[0], ~sound) > _NEGLIGIBLE, Status.precision, _STRETCHED),
         ]
+
+
+def _named(coordinates: Any) -> ParameterLabels:
+    return () if coordinates is None else ((("field", None), (Labels(pandas().Index(list(coordinates))),)),)
 
 
 @eqx.filter_jit

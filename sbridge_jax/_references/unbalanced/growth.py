@@ -39,6 +39,7 @@ class Growth(OverMotion, WithLabels):
             list with an array for each of those; or one array, if they all have the same sites.
         penalty: if the rates are only guesses, how firmly to hold them, as for `Soft`. It is Waddington-OT's
             `lambda1`, and moscot's `epsilon * tau_a / (1 - tau_a)`, in the units of `cost`.
+        scale: multiplies the rates. If they are only scores, fit it: `where=lambda r: r.scale`.
 
     >>> cells = [sb.Cloud([0.0, 9.0]), sb.Cloud([0.1, 8.9, 9.0, 9.1])]
     >>> bridge = sb.solve(cells, sb.Growth(sb.Brownian(0.1), rates=[0, np.log(3)]))
@@ -49,9 +50,10 @@ class Growth(OverMotion, WithLabels):
     motion: Markov
     rates: dict[int, Rates] | Rates | None  # by snapshot. None once they are on the snapshots
     penalty: Scalar | None
+    scale: Scalar
     labels: ParameterLabels = eqx.field(static=True, repr=False)
 
-    def __init__(self, motion: Any, rates: Any, *, penalty: Any = None) -> None:
+    def __init__(self, motion: Any, rates: Any, *, penalty: Any = None, scale: Any = 1.0) -> None:
         if not isinstance(motion, Markov):
             raise TypeError(f"motion must be a process such as sb.Brownian, not {type(motion).__name__}.")
         self.motion = motion
@@ -62,6 +64,7 @@ class Growth(OverMotion, WithLabels):
             self.rates = _as_rates(rates)
         hard = penalty is None or (isinstance(penalty, float) and penalty == math.inf)
         self.penalty = None if hard else as_parameter(penalty, "penalty")
+        self.scale = as_parameter(scale, "scale")
         self.labels = noted(rates=rates)
 
     def roles(self) -> dict[str, str]:
@@ -106,7 +109,7 @@ class Growth(OverMotion, WithLabels):
         return self.motion.learned()
 
     def positive(self) -> tuple[Any, ...]:
-        return self.motion.positive(), self.penalty
+        return self.motion.positive(), self.penalty, self.scale
 
     def checked(self) -> tuple["Growth", list[Fault]]:
         motion, faults = self.motion.checked()
@@ -119,7 +122,8 @@ class Growth(OverMotion, WithLabels):
         if penalty is not None:
             penalty, fault = checked_positive(penalty, "penalty")
             faults.append(fault)
-        return replaced(self, motion=motion, rates=rates, penalty=penalty), faults
+        scale, fault = checked_positive(self.scale, "scale")
+        return replaced(self, motion=motion, rates=rates, penalty=penalty, scale=scale), [*faults, fault]
 
     def is_pairwise(self, soft: bool) -> bool:
         if soft:
@@ -134,7 +138,7 @@ class Growth(OverMotion, WithLabels):
         start, end = segment.snapshots
         assert start.growth is not None
         before = start.probabilities()
-        gains = start.growth * segment.durations[0]
+        gains = start.growth * (self.scale * segment.durations[0])
         grown = tilted(before, gains - lax.stop_gradient((gains + log_mass(before)).max()))
         pair = start.with_mass(grown / grown.sum()), end.with_mass(end.probabilities())
         penalties = () if self.penalty is None else (self.penalty, None)

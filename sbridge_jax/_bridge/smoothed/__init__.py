@@ -1,0 +1,1 @@
+"""A Brownian bridge in closed form, whose potential at each later snapshot is a mixture of Gaussians."""
