@@ -20,8 +20,6 @@ jax.config.update("jax_traceback_in_locations_limit", 0)
 # The tests' problems are small, so nearly all of their time goes on generating machine code.
 quick = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
 quick += " --xla_cpu_parallel_codegen_split_count=1 --xla_cpu_opt_preset=FAST_COMPILE"
-if jax.__version_info__ < (0, 11):
-    quick += " --xla_cpu_use_fusion_emitters=false"
 os.environ.setdefault("XLA_FLAGS", quick)
 
 # Workers share a card.
@@ -56,6 +54,19 @@ def _bare_kernels():
 @pytest.fixture(autouse=True)
 def _with_these_flags(monkeypatch):
     monkeypatch.setattr("sbridge_jax._jax.programs.QUICK", {})
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _optimised_training():
+    """These run for far longer than they compile."""
+    import equinox as eqx
+
+    from sbridge_jax._learn import drift
+
+    options = {"xla_backend_optimization_level": 2, "xla_llvm_disable_expensive_passes": False}
+    options["xla_cpu_opt_preset"] = "CPU_OPT_PRESET_DEFAULT"
+    for name in "_trained", "_score":
+        setattr(drift, name, eqx.filter_jit(getattr(drift, name).__wrapped__, compiler_options=options))
 
 
 @pytest.fixture(autouse=True)

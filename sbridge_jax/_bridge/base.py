@@ -17,7 +17,6 @@ from .._inputs.calendar import Calendar
 from .._inputs.failures import Status, Verdict, blank_if
 from .._inputs.snapshots import Cloud, Grid, Snapshot
 from .._inputs.times import locate
-from .._jax.alike import Tree
 from .._jax.eager import as_arguments, as_results, constant, is_eager, namespace, on_host
 from .._jax.module import Result, remembered
 from .._jax.series import Series
@@ -531,9 +530,9 @@ class Bridge(Result):
     def _reader(self) -> Reader:
         return Reader(self._single().snapshots, self._law, self.cost.dtype, self.calendar)
 
-    def _settle(self, value: Tree, verdict: Verdict) -> Tree:
+    def _settle[Tree](self, value: Tree, verdict: Verdict) -> Tree:
         return self._vouch(verdict.enforce(value)) if self.throw else blank_if(verdict.failed, value)
 
-    def _vouch(self, value: Tree) -> Tree:
+    def _vouch[Tree](self, value: Tree) -> Tree:
         """Make `value` wait for the check on the solve, which compiled code would otherwise drop."""
         return blank_if(~self.converged, value) if self.throw and isinstance(self.status, Tracer) else value

@@ -1,7 +1,7 @@
 """What readouts are computed from, and the padding that lets bridges of many sizes share them."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -9,9 +9,8 @@ from jaxtyping import Array, Float
 
 from .._inputs.snapshots import Cloud, Snapshot, as_series
 from .._inputs.times import Place
-from .._jax.alike import Tree
 from .._jax.eager import as_arguments, as_results, is_eager, on_host
-from .._jax.programs import LIGHT_SITES, Function, program
+from .._jax.programs import LIGHT_SITES, program
 from .._jax.rules import values_apart
 from .._jax.series import Series
 from .._numerics.compensated import Compensated
@@ -59,7 +58,7 @@ class Timeline(NamedTuple):
         return as_series(self.snapshots).apply(lambda snapshot: snapshot.density(points), place.nearest)
 
 
-def first_rows(value: Tree, count: int) -> Tree:
+def first_rows[Tree](value: Tree, count: int) -> Tree:
     return as_results(jax.tree.map(lambda leaf: resized(leaf, count, axis=0), value), like=value)
 
 
@@ -88,7 +87,7 @@ def is_light(source: Interval | Timeline, *_: Any) -> bool:
     return held and max(max(stack.shape) for stack in stacks) <= LIGHT_SITES
 
 
-def readout(function: Function) -> Function:
+def readout[Function: Callable](function: Function) -> Function:
     """Compile a readout of an interval or a timeline. Its options come by keyword."""
 
     @program(is_light)

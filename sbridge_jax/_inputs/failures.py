@@ -12,7 +12,6 @@ from jax import lax
 from jax.core import Tracer
 from jaxtyping import Array, Int
 
-from .._jax.alike import Tree
 from .._jax.module import Module
 from .._jax.raising import raise_if_positive
 from .._numerics.arrays import Flag
@@ -58,7 +57,7 @@ class Fault(NamedTuple):
     message: str
 
 
-def blank_if(failed: Flag, value: Tree) -> Tree:
+def blank_if[Tree](failed: Flag, value: Tree) -> Tree:
     """`value`, or if it `failed` NaN in place of each number and -1 in place of each index."""
     return jax.tree.map(
         lambda leaf: jnp.where(failed, jnp.nan if eqx.is_inexact_array(leaf) else -1, leaf), value
@@ -120,7 +119,7 @@ class Verdict(Module):
     def status(self) -> Int[Array, ""]:
         return jnp.array([status for status, _ in self.outcomes], jnp.int32)[self.index]
 
-    def enforce(self, value: Tree) -> Tree:
+    def enforce[Tree](self, value: Tree) -> Tree:
         """Raise if a fault was found. Under tracing the check runs only if the result is used."""
         if isinstance(self.index, Tracer):
             messages = tuple(message for _, message in self.outcomes)

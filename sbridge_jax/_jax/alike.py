@@ -2,25 +2,23 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 
 from .series import Members, Series, shape_of
-
-Tree = TypeVar("Tree")
 
 
 def alike(one: Any, other: Any) -> bool:
     return shape_of(one) == shape_of(other)
 
 
-def map_alike(function: Callable[[Any], Tree], items: Sequence[Any]) -> list[Tree]:
+def map_alike[Tree](function: Callable[[Any], Tree], items: Sequence[Any]) -> list[Tree]:
     """`[function(item) for item in items]`, traced once for each shape of item."""
     return list(Series.of(items).map(function))
 
 
-def vmap_alike(function: Callable[..., Tree], *lists: Sequence[Any]) -> tuple[Tree, ...]:
+def vmap_alike[Tree](function: Callable[..., Tree], *lists: Sequence[Any]) -> tuple[Tree, ...]:
     """`tuple(map(function, *lists))`, with the arguments of one shape in one batch. It is for light work."""
     series = Series.of(list(zip(*lists, strict=False)))
 
@@ -30,7 +28,7 @@ def vmap_alike(function: Callable[..., Tree], *lists: Sequence[Any]) -> tuple[Tr
     return tuple(series.map_stacks(of, series.groups))
 
 
-def scan_alike(function: Callable[[Tree, Any], Tree], first: Tree, items: Sequence[Any]) -> list[Tree]:
+def scan_alike[Tree](function: Callable[[Tree, Any], Tree], first: Tree, items: Sequence[Any]) -> list[Tree]:
     """`itertools.accumulate`, traced once for each run of items of one shape, which must keep the carry's."""
 
     def carry_and_keep(carry: Any, item: Any) -> tuple[Any, Any]:

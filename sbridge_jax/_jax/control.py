@@ -5,16 +5,14 @@ mixes the two kinds. Here every carry and every branch's result is taken to diff
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 from jax import lax
 from jaxtyping import Array
 
-State = TypeVar("State")
 
-
-def varying(tree: State) -> State:
+def varying[State](tree: State) -> State:
     if not (axes := jax.sharding.get_abstract_mesh().manual_axes):
         return tree
 
@@ -41,15 +39,15 @@ def scan(step: Callable, carry: Any, items: Any = None, **options: Any) -> tuple
     return lax.scan(lambda *both: varying(step(*both)), varying(carry), items, **options)
 
 
-def fori_loop(lower: Any, upper: Any, step: Callable[[Any, State], State], state: State) -> State:
+def fori_loop[State](lower: Any, upper: Any, step: Callable[[Any, State], State], state: State) -> State:
     return lax.fori_loop(lower, upper, _to_varying(step), varying(state))
 
 
-def while_loop(going: Callable[[State], Any], step: Callable[[State], State], state: State) -> State:
+def while_loop[State](going: Callable[[State], Any], step: Callable[[State], State], state: State) -> State:
     return lax.while_loop(going, _to_varying(step), varying(state))
 
 
-def counted_loop(
+def counted_loop[State](
     going: Callable[[Array, State], Any],
     step: Callable[[Array, State], State],
     count: Array,

@@ -1,15 +1,13 @@
 """Work on known values, in NumPy. JAX would compile each operation anew for each shape."""
 
 import copy
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.core import Tracer
-
-Tree = TypeVar("Tree")
 
 _FETCHED = 2**20  # entries: a copy to the host and back then takes about a millisecond
 
@@ -68,12 +66,12 @@ def home(tree: Any) -> Any:
     return None
 
 
-def as_arguments(tree: Tree, like: Any) -> Tree:
+def as_arguments[Tree](tree: Tree, like: Any) -> Tree:
     """For a jitted function, which takes NumPy's arrays as they are but must run where `like` is."""
     return tree if home(like) is None else as_results(tree, like)
 
 
-def as_results(tree: Tree, like: Any) -> Tree:
+def as_results[Tree](tree: Tree, like: Any) -> Tree:
     """With each of NumPy's arrays given back to JAX, where `like` is."""
     leaves, structure = jax.tree.flatten(tree)
     fetched = [leaf for leaf in leaves if isinstance(leaf, np.ndarray | np.generic)]

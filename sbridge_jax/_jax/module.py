@@ -3,11 +3,9 @@
 import functools
 import weakref
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import equinox as eqx
-
-Value = TypeVar("Value")
 
 
 class Module(eqx.Module):
@@ -23,7 +21,7 @@ class Result(eqx.Module):
         return (object if name.startswith("_") else eqx.Module).__getattribute__(self, name)
 
 
-def remembered(method: Callable[[Any], Value]) -> Callable[[Any], Value]:
+def remembered[Value](method: Callable[[Any], Value]) -> Callable[[Any], Value]:
     """Keep a result while its module lives. An attribute would change the module's tree structure."""
     results: dict[int, Value] = {}
 
@@ -37,10 +35,7 @@ def remembered(method: Callable[[Any], Value]) -> Callable[[Any], Value]:
     return call
 
 
-Same = TypeVar("Same", bound=eqx.Module)
-
-
-def replaced(module: Same, **fields: Any) -> Same:
+def replaced[Same: eqx.Module](module: Same, **fields: Any) -> Same:
     """A copy with other fields, several times quicker than `eqx.tree_at`."""
     # Equinox's own `__new__` holds on to an object until its `__init__` has run.
     copy = object.__new__(type(module))

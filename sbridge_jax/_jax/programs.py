@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -11,18 +11,16 @@ from jax.core import Tracer
 from . import hardware
 from .eager import home, is_eager
 
-Function = TypeVar("Function", bound=Callable)
-
-# With these XLA's CPU compiler takes up to 40% less time. Products of matrices and vectors run as fast as
+# With this XLA's CPU compiler takes less time. Products of matrices and vectors run as fast as
 # before, and long runs of exponentials at half the speed.
 QUICK: dict[str, Any] = {"xla_backend_optimization_level": 1}
-if jax.__version_info__ < (0, 11):
-    QUICK["xla_cpu_use_fusion_emitters"] = False
 
 LIGHT_SITES = 4608  # with more, the time that is lost in running may exceed what was saved
 
 
-def program(light: Callable[..., bool] = lambda *_: False) -> Callable[[Function], Function]:
+def program[Function: Callable](
+    light: Callable[..., bool] = lambda *_: False,
+) -> Callable[[Function], Function]:
     """`eqx.filter_jit` for where the arguments are committed. If they are `light`, it compiles quickly.
 
     A trace cannot see where it will run. It can see the default device, which is also part of its cache key.

@@ -8,12 +8,10 @@ import equinox as eqx
 import jax
 from jax.ad_checkpoint import checkpoint_name
 
-from .alike import Tree
-
 _KEPT = "sbridge_jax.kept"
 
 
-def keep(value: Tree) -> Tree:
+def keep[Tree](value: Tree) -> Tree:
     """Mark a result inside a rule as too dear to recompute."""
     return jax.tree.map(lambda leaf: checkpoint_name(leaf, _KEPT), value)
 

@@ -14,7 +14,6 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._jax.alike import Tree
 from .._jax.module import Module
 from .._numerics.arrays import Count, Flag, Scalar, Vector
 
@@ -127,6 +126,6 @@ class Sweeper(Module):
         """A smaller problem, if it pays to solve one first."""
 
 
-def map_sites(function: Callable[[Array], Array], tree: Tree) -> Tree:
+def map_sites[Tree](function: Callable[[Array], Array], tree: Tree) -> Tree:
     """Apply `function` to each leaf that has an entry for every site."""
     return jax.tree.map(lambda leaf: function(leaf) if leaf.ndim else leaf, tree)

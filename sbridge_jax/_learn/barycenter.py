@@ -24,7 +24,7 @@ from .._jax.programs import program
 from .._jax.rules import may_be_differentiated, values_apart
 from .._kernels.base import Kernel
 from .._kernels.gaussian.separable import Separable
-from .._numerics.arrays import Scalar, Vector, dot
+from .._numerics.arrays import Scalar, Vector, dot, einsum
 from .._numerics.logs import log_mass
 from .._references.base import moments
 from .._references.diffusion.brownian import Brownian
@@ -37,6 +37,7 @@ from .._solver.stopping import Settings
 
 _FAINTEST = 1e-6  # of the largest mass, and of the weights: the least by which a residual counts
 _INNER_TOL = 2e-4  # of each solve: the tightest that asks only for the marginals
+_NARROWEST = 0.1  # of epsilon. To resolve a smaller variance would take more digits than float32 has
 _ASYMMETRY = 1e-3  # in a log sum, and relative to it: more than rounding leaves
 
 _REFERENCES = "barycenter needs sb.Brownian with no potential or walls, or sb.Gibbs with a symmetric matrix."
@@ -68,8 +69,8 @@ def barycenter(
             clouds and grids, which give a `Cloud` with the masses of the largest, at new points.
         reference: `Brownian` with no potential or walls, or `Gibbs` with a symmetric matrix.
         weights: one for each snapshot, equal by default. They are divided by their total.
-        tol: on shared sites, the L1 distance between the result and the plans' marginals. For a cloud, the
-            distance that its points have left to move, as a share of its spread.
+        tol: on shared sites, the most L1 distance between the result and the plans' marginals. For a
+            cloud, the distance that its points have left to move, over its spread.
         max_steps: the most steps. For a cloud each takes a solve for each snapshot.
         throw: raise on failure. Otherwise the result is NaN.
 
@@ -209,6 +210,10 @@ def _on_sites(problem: Problem, weights: Vector, settings: Settings) -> tuple[Ar
     elif isinstance(first, Grid):
         same = jnp.stack([first.matches(each) for each in problem.snapshots[1:]]).all()  # pyright: ignore[reportArgumentType]
         faults.append(Fault(~same, Status.invalid_points, _NOT_SHARED))
+        variances = jax.vmap(lambda mass: moments(first, mass)[1].mean())(lax.stop_gradient(masses))
+        variance = jnp.maximum(dot(weights, variances), _NARROWEST * transition.epsilon)
+        # The marginals see the spread through the blur twice.
+        settings = replaced(settings, tol=settings.tol * _rate(transition.epsilon, variance) ** 2)
     potentials, verdict = _converged(
         lambda shared, point: shared.sweep(point)[0],
         shared,
@@ -246,14 +251,18 @@ class _Free(NamedTuple):
 
         clouds = jax.tree.map(lambda stack, own: jnp.concatenate([stack, own[None]]), self.targets, here)
         ends, converged = lax.map(arrivals, clouds)
-        move = jnp.tensordot(self.weights, ends[:-1], 1, lax.Precision.HIGHEST) - ends[-1]
+        move = einsum("k,knd->nd", self.weights, ends[:-1]) - ends[-1]
         variance = lax.stop_gradient(dot(self.weights, jax.vmap(_variance)(self.targets)))
         variance = jnp.where(variance > 0, variance, self.reference.epsilon)
-        # Between Gaussians a step covers this share of the way, in their spread.
-        rate = (1 + (self.reference.epsilon * x.shape[1] / (2 * variance)) ** 2) ** -0.5
+        rate = _rate(self.reference.epsilon, variance / x.shape[1])
         error = jnp.sqrt(dot(self.mass, (move**2).sum(axis=1)) / variance) / rate
         scales = jnp.sqrt(jnp.broadcast_to(self.mass[:, None] / self.mass.max() + _FAINTEST, x.shape))
         return Image((x + move).ravel(), scales.ravel(), jnp.where(converged.all(), error, -jnp.inf))
+
+
+def _rate(epsilon: Scalar, variance: Scalar) -> Scalar:
+    """Between Gaussians of this variance, the share of an error in the spread that the plans' means show."""
+    return lax.stop_gradient(1 + (epsilon / (2 * variance)) ** 2) ** -0.5
 
 
 def _variance(cloud: Cloud) -> Scalar:

@@ -9,8 +9,6 @@ from jax import lax
 from jax.scipy.linalg import cho_solve
 from jaxtyping import Array, Bool, Float, Int
 
-from .._jax.alike import Tree
-
 Scalar = Float[Array, ""]
 Flag = Bool[Array, ""]
 Count = Int[Array, ""]
@@ -32,7 +30,7 @@ def split_like(parts: Sequence[Array], joined: Array) -> tuple[Array, ...]:
     return tuple(jnp.split(joined, np.cumsum([len(part) for part in parts])[:-1]))
 
 
-def choose(condition: Flag, if_true: Tree, if_false: Tree) -> Tree:
+def choose[Tree](condition: Flag, if_true: Tree, if_false: Tree) -> Tree:
     """`jnp.where` over two pytrees."""
     return jax.tree.map(lambda yes, no: jnp.where(condition, yes, no), if_true, if_false)
 

@@ -9,10 +9,9 @@ from jax import lax
 from jaxtyping import Array
 
 from .._jax import control, hardware
-from .._jax.alike import Tree
 
 
-def map_tiles(function: Callable[[Any], Tree], rows: Any, width: int) -> Tree:
+def map_tiles[Tree](function: Callable[[Any], Tree], rows: Any, width: int) -> Tree:
     """Apply `function` to tiles of `rows`, where one row needs `width` numbers of working memory."""
     tiles = _tiles(rows, width, "edge")
     if tiles is None:

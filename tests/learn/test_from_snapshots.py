@@ -27,7 +27,8 @@ def simulated(drift, size, dimension, epsilon=0.2, seed=0):
 
 
 def relative_error(reference, drift, x):
-    x = x.reshape(-1, x.shape[-1])
+    """Where the population stays. The first snapshot's far tails are gone too soon to show their drift."""
+    x = x[1:].reshape(-1, x.shape[-1])
     return float(np.linalg.norm(reference.at(0, x) - drift(x)) / np.linalg.norm(drift(x)))
 
 

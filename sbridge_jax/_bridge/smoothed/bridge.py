@@ -109,7 +109,7 @@ def _mixture(bridge: Any, i: int, rng: np.random.Generator) -> Mixture:
     found = best_components(*sides, origins_of, temperature / unit**2, rng)
     directions, roots, _ = np.linalg.svd(np.asarray(found.roots(), float))
     parts = (
-        found.log_weights(temperature / unit**2),
+        found.log_weights(float(temperature) / unit**2),
         unit * found.sources,
         unit * found.targets,
         roots**2,

@@ -17,9 +17,11 @@ import numpy as np
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float
 
-from ..._numerics.arrays import Scalar, dot, einsum
+from ..._jax.eager import namespace
+from ..._numerics.arrays import Scalar, Vector, dot, einsum
 
 _COUNTS = 1, 2, 3, 5, 8, 12, 20, 32, 50  # of components, to try in turn
+_PADDED = 1, 3, 8, 20, 50  # counts that are compiled
 _PATIENCE = 2  # counts that may fail to improve on the best
 _LEAST_POINTS = 5  # for each component
 _HELD_OUT = 0.2
@@ -37,9 +39,13 @@ class Side(NamedTuple):
     points: Any
     weights: Any  # they add up to 1
 
-    def restricted(self, chosen: np.ndarray) -> "Side":
-        weights = self.weights * chosen
-        return Side(self.points, weights / weights.sum()) if weights.any() else self
+    def split(self, rng: np.random.Generator) -> tuple["Side", "Side"]:
+        """The points to fit, and those to score. A lone one is in both."""
+        held = rng.permutation(len(self.weights)) < round(_HELD_OUT * len(self.weights))
+        seen, unseen = self.weights * ~held, self.weights * held
+        if not unseen.any():
+            return self, self
+        return Side(self.points, seen / seen.sum()), Side(self.points, unseen / unseen.sum())
 
 
 class Components(NamedTuple):
@@ -51,20 +57,22 @@ class Components(NamedTuple):
     log_roots: Any  # with one column if it is round
     lower: Any  # None unless it is full
 
-    def roots(self) -> Float[Array, "k d d"]:
-        one = jnp.eye(self.sources.shape[1], dtype=self.sources.dtype)[None]
-        return (one if self.lower is None else one + jnp.tril(self.lower, -1)) * jnp.exp(self.log_roots)[
+    def roots(self) -> Any:
+        xp = namespace(self.sources)
+        one = xp.eye(self.sources.shape[1], dtype=self.sources.dtype)[None]
+        return (one if self.lower is None else one + xp.tril(self.lower, -1)) * xp.exp(self.log_roots)[
             :, None
         ]
 
-    def log_weights(self, temperature: Any) -> Float[Array, " k"]:
+    def log_weights(self, temperature: Any) -> Any:
         return (self.levels + (self.sources * self.targets).sum(axis=1) / 2) / temperature
 
 
-def _loss(components: Components, start: Side, end: Side, temperature: Scalar) -> Scalar:
-    """Times the temperature, so that it has a limit as that falls."""
+def _loss(
+    components: Components, used: Array, start: Side, end: Side, temperature: Scalar
+) -> tuple[Scalar, Vector]:
+    """And each point's own. They are times the temperature, so that they have a limit as that falls."""
     _, sources, targets, log_roots, lower = components
-    log_roots = jnp.broadcast_to(log_roots, sources.shape)
     if lower is None:
         stretched = _squares(start.points, sources, jnp.exp(2 * log_roots))
         whitened = _squares(end.points, targets, jnp.exp(-2 * log_roots))
@@ -75,12 +83,13 @@ def _loss(components: Components, start: Side, end: Side, temperature: Scalar) -
         )
         stretched = _mapped_squares(start.points, sources, roots)
         whitened = _mapped_squares(end.points, targets, inverses.mT)
-    weights = components.log_weights(temperature)[None]
+    weights = jnp.where(used, components.log_weights(temperature), -jnp.inf)[None]
     gains = dot(start.points, targets.T) - (sources * targets).sum(axis=1)[None] + stretched / 2
     losses = dot(end.points, sources.T) + whitened / 2
     normalisers = jax.nn.logsumexp(weights + gains / temperature, axis=1)
     potentials = jax.nn.logsumexp(weights - losses / temperature - log_roots.sum(axis=1)[None], axis=1)
-    return temperature * (dot(start.weights, normalisers) - dot(end.weights, potentials))
+    terms = temperature * jnp.concatenate([normalisers, -potentials])
+    return dot(jnp.concatenate([start.weights, end.weights]), terms), terms
 
 
 def _squares(points: Array, centres: Array, factors: Array) -> Float[Array, "n k"]:
@@ -95,8 +104,7 @@ def _mapped_squares(points: Array, centres: Array, maps: Array) -> Float[Array, 
     )
 
 
-_value = jax.jit(_loss)
-_value_and_slope = jax.jit(jax.value_and_grad(_loss))
+_value_and_slope = jax.jit(jax.value_and_grad(_loss, has_aux=True))
 
 
 def _gaussian_stretch(start: np.ndarray, end: np.ndarray, temperature: float) -> np.ndarray:
@@ -141,51 +149,77 @@ def _first_guess(
     )
 
 
-class Fitted(NamedTuple):
+class _Fitted(NamedTuple):
     components: Components
+    terms: np.ndarray  # the loss of each start, and then of each end
     score: float
     steps: int
 
+    @property
+    def size(self) -> int:
+        count, d = self.components.sources.shape
+        return self.components.log_roots.size + count * d * (
+            1 if self.components.lower is None else (d + 1) // 2
+        )
+
+
+def _evaluated(
+    components: Components, sides: tuple[Side, Side], temperature: Scalar
+) -> tuple[float, np.ndarray, Components]:
+    """The loss, its terms and its slope, by one of a few programs."""
+    count = len(components.levels)
+    rows = np.arange(next(each for each in _PADDED if each >= count))
+    wide = components._replace(log_roots=np.broadcast_to(components.log_roots, components.sources.shape))
+    padded = jax.tree.map(lambda leaf: leaf[rows % count].astype(temperature.dtype), wide)
+    (value, terms), slope = _value_and_slope(padded, rows < count, *sides, temperature)
+    slope = jax.tree.map(lambda leaf: np.nan_to_num(np.asarray(leaf, float)[:count]), slope)
+    slope = slope._replace(log_roots=slope.log_roots.reshape(*components.log_roots.shape, -1).sum(axis=2))
+    return float(np.nan_to_num(float(value), nan=np.inf)), np.asarray(terms, float), slope
+
 
 def _minimised(
-    guess: Components, seen: tuple[Side, Side], unseen: tuple[Side, Side], temperature: Scalar, steps: int
-) -> Fitted:
-    """By L-BFGS on the points that are `seen`, stopped where the others score best."""
+    guess: Components, seen: tuple[Side, Side], scoring: np.ndarray, temperature: Scalar, steps: int
+) -> _Fitted:
+    """By L-BFGS on the points that are `seen`, stopped where the loss weighted by `scoring` is least."""
     from scipy.optimize import minimize  # noqa: PLC0415 (slow to import)
 
     leaves, structure = jax.tree.flatten(guess)
     ends = np.cumsum([leaf.size for leaf in leaves])[:-1]
-
-    def unpacked(vector: np.ndarray) -> Components:
-        parts = np.split(vector.astype(temperature.dtype), ends)
-        return structure.unflatten(part.reshape(leaf.shape) for part, leaf in zip(parts, leaves, strict=True))
-
-    def packed(components: Components) -> np.ndarray:
-        return np.concatenate(
-            [np.ravel(leaf) for leaf in map(np.asarray, jax.tree.leaves(components))], dtype=float
-        )
-
-    def objective(vector: np.ndarray) -> tuple[float, np.ndarray]:
-        value, slope = _value_and_slope(unpacked(vector), *seen, temperature)
-        return float(np.nan_to_num(float(value), nan=np.inf)), np.nan_to_num(packed(slope))
-
-    best = Fitted(guess, math.inf, 0)
+    best = _Fitted(guess, np.zeros_like(scoring), math.inf, 0)
     taken = 0
 
-    def scored(vector: np.ndarray) -> None:
-        nonlocal best, taken
-        if (score := float(_value(unpacked(vector), *unseen, temperature))) < best.score:
-            best = Fitted(unpacked(vector), score, taken)
+    def packed(components: Components) -> np.ndarray:
+        return np.concatenate([leaf.ravel() for leaf in jax.tree.leaves(components)])
+
+    def objective(vector: np.ndarray) -> tuple[float, np.ndarray]:
+        nonlocal best
+        parts = zip(np.split(vector.copy(), ends), leaves, strict=True)
+        components = structure.unflatten(part.reshape(leaf.shape) for part, leaf in parts)
+        value, terms, slope = _evaluated(components, seen, temperature)
+        if (score := float(scoring @ terms)) < best.score:
+            best = _Fitted(components, terms, score, taken)
+        return value, packed(slope)
+
+    def stepped(_: np.ndarray) -> None:
+        nonlocal taken
         taken += 1
         if taken > best.steps + _STALE_STEPS:
             raise StopIteration
 
-    scored(packed(guess))
-    if steps:
-        minimize(
-            objective, packed(guess), jac=True, method="L-BFGS-B", callback=scored, options={"maxiter": steps}
-        )
+    minimize(
+        objective, packed(guess), jac=True, method="L-BFGS-B", callback=stepped, options={"maxiter": steps}
+    )
     return best
+
+
+def _is_better(one: _Fitted, other: _Fitted, unseen: tuple[Side, Side]) -> bool:
+    """Whether it scores better by more than the standard error of the difference."""
+    variance = 0.0
+    for (_, weights), gaps in zip(
+        unseen, np.split(one.terms - other.terms, [len(unseen[0].weights)]), strict=True
+    ):
+        variance += weights**2 @ (gaps - weights @ gaps) ** 2
+    return bool(one.score < other.score - math.sqrt(variance))
 
 
 def best_components(
@@ -198,45 +232,48 @@ def best_components(
     """`origins_of` takes sets of ends, and gives each start's chance of reaching each."""
     from scipy.cluster.vq import kmeans2, vq  # noqa: PLC0415 (slow to import)
 
-    def on_device(sides: tuple[Side, ...]) -> Any:
-        return jax.tree.map(
-            lambda leaf: jnp.asarray(leaf, temperature.dtype), tuple(_at_most(each, rng) for each in sides)
-        )
+    def on_device(sides: Any) -> Any:
+        return jax.tree.map(lambda leaf: jnp.asarray(leaf, temperature.dtype), tuple(sides))
 
-    held = [
-        rng.permutation(len(each.weights)) < round(_HELD_OUT * len(each.weights)) for each in (start, end)
-    ]
-    seen = start.restricted(~held[0]), end.restricted(~held[1])
-    training, scoring = on_device(seen), on_device((start.restricted(held[0]), end.restricted(held[1])))
-    places = np.unique(
-        rng.choice(end.points, min(4 * len(end.points), _MOST_POINTS), p=seen[1].weights), axis=0
-    )
+    (rows, starts), (columns, ends) = (_at_most(each, rng) for each in (start, end))
+    seen, unseen = zip(starts.split(rng), ends.split(rng), strict=True)
+    training, scoring = on_device(seen), np.concatenate([each.weights for each in unseen])
+    places = np.unique(rng.choice(ends.points, 4 * len(columns), p=seen[1].weights), axis=0)
 
     @functools.cache
     def clusters(count: int) -> tuple[np.ndarray, np.ndarray]:
         with warnings.catch_warnings(action="ignore"):  # of an empty cluster, which is harmless
-            centres = kmeans2(places, count, minit="++", seed=rng)[0]
-        members = np.eye(count)[vq(end.points, centres)[0]]
-        return origins_of(members).clip(0), members
+            centres = kmeans2(places, count, minit="++", rng=rng)[0]
+        members = np.eye(_PADDED[-1] if count > 1 else 1)[vq(end.points, centres)[0]]
+        origins = origins_of(members).clip(0) if count > 1 else np.ones((len(start.weights), 1))
+        return origins[rows, :count], members[columns, :count]
 
     found = []
     for shape in _SHAPES[: 1 if start.points.shape[1] == 1 else None]:
-        scores = []
+        leader, misses = None, 0
         for count in (each for each in _COUNTS if each == 1 or _LEAST_POINTS * each <= len(places)):
-            guess = _first_guess(*seen, *clusters(count), shape, float(temperature))
+            guess = _first_guess(seen[0], seen[1], *clusters(count), shape, float(temperature))
             found.append(_minimised(guess, training, scoring, temperature, _MOST_STEPS))
-            scores.append(found[-1].score)
-            if len(scores) > np.argmin(scores) + _PATIENCE:
+            leader, misses = (
+                (found[-1], 0)
+                if not leader or _is_better(found[-1], leader, unseen)
+                else (leader, misses + 1)
+            )
+            if misses == _PATIENCE:
                 break
-    best = min(found, key=lambda each: each.score)
-    everything = on_device((start, end))
-    return _minimised(best.components, everything, everything, temperature, best.steps + _POLISH).components
+    least = min(found, key=lambda each: each.score)
+    best = min((each for each in found if not _is_better(least, each, unseen)), key=lambda each: each.size)
+    weights = np.concatenate([starts.weights, ends.weights])
+    return _minimised(
+        best.components, on_device((starts, ends)), weights, temperature, best.steps + _POLISH
+    ).components
 
 
-def _at_most(side: Side, rng: np.random.Generator) -> Side:
-    """Without its empty sites, and as a sample if it has too many others."""
-    if len(kept := np.flatnonzero(side.weights)) <= _MOST_POINTS:
-        return Side(side.points[kept], side.weights[kept])
-    return Side(
-        rng.choice(side.points, _MOST_POINTS, p=side.weights), np.full(_MOST_POINTS, 1 / _MOST_POINTS)
-    )
+def _at_most(side: Side, rng: np.random.Generator) -> tuple[np.ndarray, Side]:
+    """The sites that are not empty, or a sample of them if they are too many."""
+    kept = np.flatnonzero(side.weights)
+    weights = side.weights[kept]
+    if len(kept) > _MOST_POINTS:
+        kept, counts = np.unique(rng.choice(kept, _MOST_POINTS, p=weights), return_counts=True)
+        weights = counts / _MOST_POINTS
+    return kept, Side(side.points[kept], weights)

@@ -1,7 +1,7 @@
 """What every form of the kernel exp(-|x - y|²/2) shares."""
 
 import abc
-from typing import TypeVar
+from typing import Self
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -17,8 +17,6 @@ from ..._numerics.sampling import Draw, draw_from_rows
 from ..base import Kernel, Summary
 from ..exact import Entries
 from .entries import FEW_AXES, Points, entries, log_gaussian
-
-Same = TypeVar("Same", bound=Kernel)
 
 
 class Gaussian(Kernel):
@@ -40,7 +38,7 @@ class Gaussian(Kernel):
     def entries(self) -> Entries:
         return entries(self.x.points(), self.y.points())
 
-    def tempered(self: Same, scale: Scalar) -> Same:
+    def tempered(self, scale: Scalar) -> Self:
         def shrunk(sites: Sites) -> Sites:
             return sites.map(lambda coordinates: coordinates / jnp.sqrt(scale))
 

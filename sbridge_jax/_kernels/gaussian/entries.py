@@ -10,7 +10,6 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from ..._jax import control, hardware
-from ..._jax.alike import Tree
 from ..._jax.batching import batch_max
 from ..._numerics.arrays import Count, Flag, Vector, dot
 from ..._numerics.reductions import any_of, largest
@@ -73,7 +72,7 @@ def by_differences(x: Points, y: Points) -> Matrix:
     return -_over_axes(lambda gap: gap**2, (x,), (y,)) / 2
 
 
-def _over_axes(term: Callable[..., Tree], xs: tuple[Points, ...], ys: tuple[Points, ...]) -> Tree:
+def _over_axes[Tree](term: Callable[..., Tree], xs: tuple[Points, ...], ys: tuple[Points, ...]) -> Tree:
     """For each pair, the sum over the axes of a `term` of the differences between each of `xs` and `ys`."""
     dimension = xs[0].shape[1]
     pairs = list(zip(xs, ys, strict=True))

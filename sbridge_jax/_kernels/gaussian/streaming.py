@@ -4,7 +4,7 @@ import abc
 import functools
 import math
 from collections.abc import Callable
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import jax.numpy as jnp
 from jax import lax
@@ -21,7 +21,6 @@ from ..._numerics.reductions import any_of
 from ..base import Kernel, capped_ratio
 from ..dense import Absorbing
 from ..sweeper import Absorbed, CoarseProblem, PlanOperator, Rows, Sums, Sweeper
-from .base import Same
 from .clusters import MOST_SMOOTHED, Clusters, smooth_step
 from .pointwise import Pointwise
 from .shortlist import Shortlist
@@ -36,7 +35,7 @@ class Recomputed(Kernel):
     """A kernel whose entries are computed again at each use."""
 
     @abc.abstractmethod
-    def tempered(self: Same, scale: Scalar) -> Same: ...
+    def tempered(self, scale: Scalar) -> Self: ...
 
     @abc.abstractmethod
     def summation(self) -> Summation: ...

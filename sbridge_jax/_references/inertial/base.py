@@ -18,7 +18,7 @@ from ..._inputs.failures import Fault
 from ..._inputs.sites import Sites
 from ..._inputs.snapshots import Cloud, Grid, Snapshot
 from ..._inputs.times import Moment
-from ..._jax.alike import Tree, vmap_alike
+from ..._jax.alike import vmap_alike
 from ..._jax.module import Module, replaced
 from ..._kernels.base import LogOperator, Summary, power_of
 from ..._kernels.hidden.base import Indices
@@ -130,7 +130,7 @@ class InertialLaw(SpatialLaw):
     def kernel(self) -> LogOperator: ...
 
     @abc.abstractmethod
-    def read(self, moment: Moment, readout: Callable[[Mixture], Tree]) -> Tree:
+    def read[Tree](self, moment: Moment, readout: Callable[[Mixture], Tree]) -> Tree:
         """Apply `readout` to the law at this moment, about the course."""
 
     @abc.abstractmethod

@@ -12,7 +12,6 @@ from ..._inputs.failures import Fault, Status
 from ..._inputs.sites import Scatter
 from ..._inputs.snapshots import Cloud, Grid, Snapshot
 from ..._inputs.times import Moment
-from ..._jax.alike import Tree
 from ..._jax.series import Series
 from ..._kernels.base import LogOperator, plan_by_log_apply
 from ..._kernels.gaussian.entries import Points
@@ -76,7 +75,7 @@ class PhaseLaw(InertialLaw):
     def finest_spread(self) -> Scalar:
         return splines.step_spread(self.epsilon, self.course.duration)
 
-    def _from_nearer_end(self, moment: Moment, function: Callable[[View], Tree]) -> Tree:
+    def _from_nearer_end[Tree](self, moment: Moment, function: Callable[[View], Tree]) -> Tree:
         h = self.course.duration
         views = [
             View(self.step, self.start, self.end, h, moment.passed, self.epsilon),
@@ -84,7 +83,7 @@ class PhaseLaw(InertialLaw):
         ]
         return Series.of(views).apply(function, (moment.passed > moment.remaining).astype(jnp.int32))
 
-    def read(self, moment: Moment, readout: Callable[[Mixture], Tree]) -> Tree:
+    def read[Tree](self, moment: Moment, readout: Callable[[Mixture], Tree]) -> Tree:
         if self.window is not None:
             return readout(self.window.mixture(moment))
         return self._from_nearer_end(moment, lambda view: readout(view.mixture()))

@@ -15,7 +15,7 @@ from ..._inputs.failures import Fault
 from ..._inputs.limits import MAX_BYTES, TooLarge, check_memory
 from ..._inputs.snapshots import Snapshot
 from ..._inputs.times import Moment
-from ..._jax.alike import Tree, map_alike
+from ..._jax.alike import map_alike
 from ..._jax.eager import is_eager
 from ..._jax.module import replaced
 from ..._kernels.dense import Dense
@@ -219,7 +219,7 @@ class ThreePointLaw(InertialLaw):
         numbers = _FEATURE_COPIES * features * float(max(map(math.prod, itertools.pairwise(sizes))))
         check_memory(numbers, self.epsilon.dtype, self.model.max_bytes, "Use `sample` or `splines`")
 
-    def read(self, moment: Moment, readout: Callable[[Mixture], Tree]) -> Tree:
+    def read[Tree](self, moment: Moment, readout: Callable[[Mixture], Tree]) -> Tree:
         """One Gaussian for each pair of ends and each group of points before and after them.
 
         It has the exact mean and variance of the rest of the spline.
