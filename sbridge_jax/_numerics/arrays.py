@@ -1,5 +1,6 @@
 """Names for arrays, and products and sums of them."""
 
+import functools
 from collections.abc import Sequence
 
 import jax
@@ -14,10 +15,18 @@ Flag = Bool[Array, ""]
 Count = Int[Array, ""]
 Vector = Float[Array, " _"]
 
+_FEW_ENTRIES = 2**12  # of a matrix, whose product takes microseconds however it is done
+
 
 def dot(left: Array, right: Array) -> Array:
     """A product at full precision. Accelerators default to less, and epsilon divides the error."""
-    return jnp.dot(left, right, precision=lax.Precision.HIGHEST)
+    highest = functools.partial(jnp.dot, precision=lax.Precision.HIGHEST)
+    with_vector = left.shape[:-1] in ((), (1,)) or right.shape[1:] in ((), (1,))
+    if not with_vector or max(left.ndim, right.ndim) < 2 or max(left.size, right.size) < _FEW_ENTRIES:
+        return highest(left, right)
+    # A CPU always has full precision. Asked for it, XLA multiplies by a vector eight times more slowly.
+    plain = functools.partial(jnp.dot, precision=lax.Precision.DEFAULT)
+    return lax.platform_dependent(left, right, cpu=plain, default=highest)
 
 
 def einsum(subscripts: str, *operands: Array) -> Array:
