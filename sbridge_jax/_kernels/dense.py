@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from .._jax.batching import pooled
 from .._numerics.arrays import Scalar, Vector, dot, einsum
 from .._numerics.logs import LOG_ZERO, headroom, log_mass, unit_mass
+from .._numerics.reductions import column_tops
 from .._numerics.sampling import Draw, draw_from_rows
 from .base import Kernel, Summary, Variants
 from .exact import Entries, LogMatrix
@@ -145,7 +146,7 @@ def scalings(flipped: Float[Array, "m n"], log_weight: Vector, counted: Array) -
     Only `counted` rows are looked at. A row's largest entry is its largest term under `log_weight`, so near
     those weights no sum loses a term that matters to underflow.
     """
-    row = -_finite_or_zero((flipped + log_weight[:, None]).max(axis=0))
+    row = -_finite_or_zero(column_tops(flipped, log_weight))
     return row, -_finite_or_zero((flipped + jnp.where(counted, row, -jnp.inf)[None]).max(axis=1))
 
 

@@ -17,6 +17,8 @@ from .arrays import Scalar, Vector
 
 _RUN = 32  # XLA's CPU compiler fuses a reduction of up to this many terms with its neighbours
 _LONG = 4096  # and hands one of more than this many to a library. Between the two it makes three kernels
+_LARGE_MATRIX = 2**20  # entries, from which a loop over its rows repays compiling
+_ROWS = 8  # in one turn of that loop
 
 
 def total(values: Float[Array, "n *rest"]) -> Float[Array, "*rest"]:
@@ -37,6 +39,19 @@ def _largest(values: Array) -> Array:
 @_largest.def_vmap
 def _batch_of_largest(size: int, batched: list[bool], values: Array) -> tuple[Array, bool]:
     return values.max(axis=1), True
+
+
+def column_tops(matrix: Float[Array, "n m"], shifts: Float[Array, " n"]) -> Float[Array, " m"]:
+    """`(matrix + shifts[:, None]).max(axis=0)`, which XLA's CPU library takes three times as long over."""
+    if hardware.sizes().waits_for_host or matrix.size < _LARGE_MATRIX or len(matrix) < _ROWS:
+        return (matrix + shifts[:, None]).max(axis=0)
+
+    def take(index: Array, tops: Vector) -> Vector:
+        # The last slice may overlap the one before.
+        rows, own = (lax.dynamic_slice_in_dim(each, index * _ROWS, _ROWS) for each in (matrix, shifts))
+        return functools.reduce(jnp.maximum, (rows[k] + own[k] for k in range(_ROWS)), tops)
+
+    return control.fori_loop(0, -(-len(matrix) // _ROWS), take, jnp.full_like(matrix[0], -np.inf))
 
 
 def _in_runs(reduce: Callable, filler: float | int, values: Array) -> Array:

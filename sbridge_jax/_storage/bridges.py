@@ -17,7 +17,7 @@ from .._jax.eager import as_results, is_eager
 from .._jax.module import replaced
 from .._jax.series import Series
 from .._references.callables import callable_name
-from .._references.labelled import layers
+from .._references.labelled import labelled_like, layers
 from .._solve.assembly import for_user
 from .._solve.join import solve_problem
 from .._solve.labelling import Legend, on_snapshots
@@ -69,12 +69,13 @@ def problem_from(record: dict[str, Any], function: Any) -> tuple[Problem, Legend
     marginals: list[Any] = [each.unlabelled() for each in snapshots]
     for k, penalty in enumerate(record["penalties"]):
         marginals[k] = marginals[k] if penalty is None else Soft(marginals[k], penalty)
-    problem, _ = as_problem(
+    problem, legend = as_problem(
         marginals, reference_from(record["reference"], function), record["times"], throw=False
     )
+    reference = labelled_like(problem.reference, legend.reference)
     sites = tuple(each.labels for each in snapshots)
     return problem, Legend(
-        sites, on_snapshots(problem.reference, snapshots), calendar_from(record["calendar"])
+        sites, on_snapshots(reference, snapshots), calendar_from(record["calendar"])
     )
 
 

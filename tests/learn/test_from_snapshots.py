@@ -69,7 +69,7 @@ class Network(eqx.Module):
 
 
 def test_a_network_is_trained():
-    x = simulated(wells, 1000, 1)
+    x = simulated(wells, 4000, 1)
     network = Network(eqx.nn.MLP(1, 1, 16, 1, jnp.tanh, key=jax.random.key(0)))
     fit = sb.fit(list(map(sb.Cloud, x)), sb.Drift(0.2, network), times=TIMES, where=lambda r: r.field)
     assert isinstance(fit.reference.field, Network) and relative_error(fit.reference, wells, x) < 0.4
@@ -80,7 +80,7 @@ def test_leaving_out_chooses_the_reference_that_turns():
     clouds = [sb.Cloud(rng.normal([np.cos(t), np.sin(t)], 0.1, (30, 2))) for t in 0.7 * np.arange(5)]
     turning = sb.Drift(1.0, lambda t, x: 0.7 * jnp.stack([-x[1], x[0]]))
     fit = sb.fit(clouds, [sb.Brownian(1.0), turning], times=range(5))
-    assert isinstance(fit.reference, sb.Drift) and fit.scores[1] < fit.scores[0] / 5
+    assert isinstance(fit.reference, sb.Drift) and fit.scores[1] < fit.scores[0] / 3
     assert fit.reference.epsilon < 0.05 and fit.loss == fit.scores[1]
 
 

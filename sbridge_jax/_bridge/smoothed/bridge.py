@@ -35,7 +35,7 @@ class SmoothedBridge(Result):
     Between two snapshots the law of the end, given the start, is a mixture of Gaussians. Its methods work
     under `jit` and `vmap`.
 
-    >>> x, y = np.random.default_rng(0).normal(size=(2, 500, 1))
+    >>> x, y = np.random.default_rng(0).normal(size=(2, 2000, 1))
     >>> bridge = sb.solve([sb.Cloud(x), sb.Cloud(2 * y + 5)], sb.Brownian(0.5))
     >>> mean, covariance = bridge.smoothed(jax.random.key(0)).moments([0.0, 4.0])  # no start was near 4
     >>> np.asarray(mean, float).round().tolist()

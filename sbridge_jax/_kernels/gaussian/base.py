@@ -1,7 +1,6 @@
 """What every form of the kernel exp(-|x - y|²/2) shares."""
 
 import abc
-from typing import Self
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -38,7 +37,7 @@ class Gaussian(Kernel):
     def entries(self) -> Entries:
         return entries(self.x.points(), self.y.points())
 
-    def tempered(self, scale: Scalar) -> Self:
+    def tempered[Same: Kernel](self: Same, scale: Scalar) -> Same:
         def shrunk(sites: Sites) -> Sites:
             return sites.map(lambda coordinates: coordinates / jnp.sqrt(scale))
 

@@ -4,7 +4,7 @@ import abc
 import functools
 import math
 from collections.abc import Callable
-from typing import ClassVar, Self
+from typing import ClassVar
 
 import jax.numpy as jnp
 from jax import lax
@@ -35,7 +35,7 @@ class Recomputed(Kernel):
     """A kernel whose entries are computed again at each use."""
 
     @abc.abstractmethod
-    def tempered(self, scale: Scalar) -> Self: ...
+    def tempered[Same: Kernel](self: Same, scale: Scalar) -> Same: ...
 
     @abc.abstractmethod
     def summation(self) -> Summation: ...
