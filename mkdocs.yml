@@ -31,6 +31,8 @@ nav:
   - migration.md
   - fates.md
   - inertial.md
+  - drift.md
+  - generative.md
   - plotting.md
   - saving.md
   - derivatives.md

@@ -28,9 +28,9 @@ def test_neural_cost():
     assert np.minimum(predicted, truth).sum() > 0.95
 
 
-def test_flow_matching():
+def test_bridge_matching():
     centres = 3 * np.array([[1, 0], [-1, 0], [0, 1], [0, -1]])
-    distances = np.linalg.norm(np.asarray(run("flow_matching"))[:, None] - centres, axis=2)
+    distances = np.linalg.norm(np.asarray(run("bridge_matching"))[:, None] - centres, axis=2)
     assert (distances.min(axis=1) < 1).mean() > 0.85
     np.testing.assert_allclose(np.bincount(distances.argmin(axis=1)) / 2000, 0.25, atol=0.05)
 

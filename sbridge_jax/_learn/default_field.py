@@ -43,7 +43,14 @@ def spline_velocities(censuses: Sequence[Census], times: np.ndarray) -> Velociti
         knots[k] = knots[k][linear_sum_assignment(cdist(knots[k - 1], knots[k], "sqeuclidean"))[1]]
     at = np.interp(np.arange(_TIMES * (len(times) - 1) + 1) / _TIMES, np.arange(len(times)), times)
     splines = CubicSpline(times, knots)
-    which = np.arange(_ALONG_SPLINES) % len(at), rng.integers(_SPLINES, size=_ALONG_SPLINES)
+    # A cubic spline's error grows as the fourth power of an interval, so the long ones count for less.
+    lengths = np.diff(times)
+    trust = np.minimum(np.median(lengths) / lengths, 1) ** 4
+    chances = np.append(np.repeat(trust, _TIMES), trust[-1])
+    ranks = np.searchsorted(
+        np.cumsum(chances), (np.arange(_ALONG_SPLINES) + 0.5) / _ALONG_SPLINES * chances.sum()
+    )
+    which = ranks, rng.integers(_SPLINES, size=_ALONG_SPLINES)
     return Velocities(at[which[0]], splines(at)[which], splines(at, 1)[which])
 
 

@@ -175,7 +175,7 @@ def _without(problem: Problem, k: int) -> Problem:
     penalties = others(problem.penalties)
     return problem._replace(
         snapshots=others(problem.snapshots),
-        names=others(problem.names),
+        names=problem.names[1:],  # the same for each, or each would compile
         penalties=penalties if jax.tree.leaves(penalties) else (),
         times=problem.times.at(np.delete(np.arange(len(problem.snapshots)), k)),
         reference=reference,

@@ -74,9 +74,7 @@ def problem_from(record: dict[str, Any], function: Any) -> tuple[Problem, Legend
     )
     reference = labelled_like(problem.reference, legend.reference)
     sites = tuple(each.labels for each in snapshots)
-    return problem, Legend(
-        sites, on_snapshots(reference, snapshots), calendar_from(record["calendar"])
-    )
+    return problem, Legend(sites, on_snapshots(reference, snapshots), calendar_from(record["calendar"]))
 
 
 def bridge_from(record: dict[str, Any], problem: Problem, legend: Legend) -> Bridge:

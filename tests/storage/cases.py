@@ -10,6 +10,7 @@ import pandas as pd
 from scipy import sparse
 
 import sbridge_jax as sb
+from sbridge_jax._references.drift.fields import SmoothField
 
 TOWNS = pd.Index(["Sejong", "$a$", "0"], name="town")
 FLOWS = pd.DataFrame([[800, 150, 50], [160, 700, 140], [40, 170, 790]], TOWNS, TOWNS)
@@ -37,7 +38,17 @@ def gravity():
     return sb.Jump.gravity(FAR, COUNTS[0], rate=0.2)
 
 
+def learnt():
+    """As `fit` would leave it."""
+    field = SmoothField(
+        jnp.ones(1), jnp.ones(1), jnp.array([[-0.5], [0.5]]), jnp.array([[1.0], [-2.0], [0.3], [0.1]])
+    )
+    return sb.Drift(0.5, field, steps=8, coordinates=["x"])
+
+
 CASES = {
+    "drift": lambda: sb.solve(CLOUDS, sb.Drift(0.5, Cost(jnp.array([0.4])), gradient=True, steps=8)),
+    "learnt_drift": lambda: sb.solve([sb.Cloud(pd.DataFrame({"x": x})) for x in POINTS], learnt()),
     "brownian": lambda: sb.solve(
         [sb.Cloud(np.add(x, 5e6)) for x in POINTS],
         sb.Brownian(0.02),

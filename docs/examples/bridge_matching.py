@@ -1,4 +1,4 @@
-"""Flow matching with bridge samples as its targets: learn a velocity that carries noise to data."""
+"""Bridge matching: learn a drift that carries noise to data, with a solve for each minibatch."""
 
 import equinox as eqx
 import jax
@@ -8,6 +8,7 @@ import optax
 import sbridge_jax as sb
 
 CENTRES = jnp.array([[3.0, 0.0], [-3.0, 0.0], [0.0, 3.0], [0.0, -3.0]])
+EPSILON = 0.1
 
 
 def data(key, num):
@@ -15,24 +16,15 @@ def data(key, num):
     return jax.random.choice(which, CENTRES, (num,)) + 0.3 * jax.random.normal(noise, (num, 2))
 
 
-def velocity(model, t, x):
+def drift(model, t, x):
     return model(jnp.append(x, t))
 
 
 def loss(model, key):
-    keys = jax.random.split(key, 4)
-    bridge = sb.solve(
-        [sb.Cloud(jax.random.normal(keys[0], (128, 2))), sb.Cloud(data(keys[1], 128))], sb.Brownian(0.1)
-    )
-
-    def at_time(key, t):
-        start, here, end = bridge.sample(key, 16, jnp.array([0, t, 1])).swapaxes(0, 1)
-        # The velocity of the probability flow of a Brownian path pinned at these two ends.
-        target = end - start + (1 - 2 * t) / (2 * t * (1 - t)) * (here - (1 - t) * start - t * end)
-        return ((jax.vmap(velocity, (None, None, 0))(model, t, here) - target) ** 2).mean()
-
-    times = jax.random.uniform(keys[2], (16,), minval=0.01, maxval=0.99)
-    return jax.vmap(at_time)(jax.random.split(keys[3], 16), times).mean()
+    keys = jax.random.split(key, 3)
+    minibatch = [sb.Cloud(jax.random.normal(keys[0], (128, 2))), sb.Cloud(data(keys[1], 128))]
+    t, x, target = sb.solve(minibatch, sb.Brownian(EPSILON)).matching_batch(keys[2], 256)
+    return ((jax.vmap(drift, (None, 0, 0))(model, t, x) - target) ** 2).mean()
 
 
 def main(steps=1500):
@@ -48,8 +40,10 @@ def main(steps=1500):
     for key in jax.random.split(jax.random.key(1), steps):
         model, state = step(model, state, key)
     points = jax.random.normal(jax.random.key(2), (2000, 2))
-    for t in (jnp.arange(50) + 0.5) / 50:
-        points += jax.vmap(velocity, (None, None, 0))(model, t, points) / 50
+    for t, noise in zip(
+        jnp.arange(50) / 50, jax.random.normal(jax.random.key(3), (50, 2000, 2)), strict=True
+    ):
+        points += jax.vmap(drift, (None, None, 0))(model, t, points) / 50 + (EPSILON / 50) ** 0.5 * noise
     return points
 
 
