@@ -19,7 +19,7 @@ gc.set_threshold(200_000, 100, 100)
 jax.config.update("jax_traceback_in_locations_limit", 0)
 # The tests' problems are small, so nearly all of their time goes on generating machine code.
 quick = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
-quick += " --xla_cpu_parallel_codegen_split_count=1 --xla_cpu_opt_preset=FAST_COMPILE"
+quick += " --xla_cpu_parallel_codegen_split_count=1"
 os.environ.setdefault("XLA_FLAGS", quick)
 
 # Workers share a card.
@@ -64,7 +64,6 @@ def _optimised_training():
     from sbridge_jax._learn import drift
 
     options = {"xla_backend_optimization_level": 2, "xla_llvm_disable_expensive_passes": False}
-    options["xla_cpu_opt_preset"] = "CPU_OPT_PRESET_DEFAULT"
     for name in "_trained", "_score":
         setattr(drift, name, eqx.filter_jit(getattr(drift, name).__wrapped__, compiler_options=options))
 

@@ -15,7 +15,8 @@ ROOT = pathlib.Path(sb.__file__).parent
 NAMES = {
     sb: """BirthDeath Bridge BridgeError Brownian Cloud Drift Fit Flows Gibbs Grid Growth Holdout Inertial
         InertialBridge Jump Known LBFGS LogLinear NoDrift OrnsteinUhlenbeck Sinkhorn SmoothedBridge Soft
-        Status ThreePoint barycenter datasets divergence fit great_circle load plot resolution save snapshots solve""",
+        Status ThreePoint barycenter datasets divergence fit great_circle load plot resolution save
+        snapshots solve""",
     sb.plot: """animation convergence densities field flows likelihood moves paths phase_portrait plan
         sankey""",
     sb.datasets: "Counties Provinces Storms atlantic_storms canadian_migration two_suburbs us_counties",

@@ -25,7 +25,6 @@ from .divergence import divergence
 from .drift import STRENGTHS, learn_drift, varies_field
 from .parameters import parameters_of, problem_at, with_penalty
 from .samples import Census
-from .search import Point, Search
 
 _MOST_LEFT_OUT = 4
 _POINTS = 512  # of a cloud in the solves, which may be cubic in them
@@ -33,7 +32,8 @@ _PATHS = 1024
 _BLUR = 0.1  # of the variance along an axis: the epsilon of the divergence that scores a prediction
 _TOL = 1e-2  # of the solves. The noise of the score is larger
 _MOST_SWEEPS = 2000  # a setting that needs more is taken to have failed
-_SCORE_NOISE = 2.5e-4  # as `Search.eps`, so that scores within 0.003 count as equal
+_NEAR, _FAR = 8, 40  # a scan starts 2⁸ times above the given value, and goes at most 2⁴⁰ from it
+_LEAST_GAIN = 0.03  # of a score. Less is within its noise
 
 _TOO_FEW = "With no evidence, fit leaves out snapshots between others, and so needs at least three."
 _NOT_SCALARS = (
@@ -133,21 +133,32 @@ def _scanned(
         raise ValueError(_NOT_SCALARS)
     scores: dict[tuple, float] = {}
 
-    def evaluate(coordinates: np.ndarray, _: Any) -> Point:
+    def at(coordinates: np.ndarray) -> float:
         if (key := tuple(coordinates.round(6))) not in scores:
             scores[key] = score(problem_at(thinned, chart.at(coordinates)))
-        return Point(coordinates, scores[key], np.zeros_like(coordinates), None)
+        return scores[key]
 
-    search = Search(evaluate, chart.logarithmic, _SCORE_NOISE)
-    axes = np.eye(len(chart.logarithmic))
-    best = Point(0 * axes[0], math.inf, 0 * axes[0], None)
-    for axis in range(len(axes)):
-        best = search.scan(best.coordinates, None, axis, from_below=False)
+    axes = math.log(2) * np.eye(len(chart.logarithmic))
+    best = 0 * axes[0]
     for axis in axes:
-        nearby = (evaluate(best.coordinates + move * math.log(2) * axis, None) for move in (-2, -1, 1, 2))
-        best = min(best, *nearby, key=lambda point: point.loss)
-    failure = failures[0] if best.loss == math.inf else None
-    return Tuned(problem_at(problem, chart.at(best.coordinates)), best.loss, best.loss, len(scores), failure)
+        best = best + axis * _best_rung(lambda rung, start=best, axis=axis: at(start + rung * axis))
+    for axis in axes:
+        best = min(best, best + axis, best - axis, key=at)
+    failure = failures[0] if at(best) == math.inf else None
+    return Tuned(problem_at(problem, chart.at(best)), at(best), at(best), len(scores), failure)
+
+
+def _best_rung(score: Callable[[int], float]) -> int:
+    """Of powers of 2, in steps of two. Small values are dear, so it comes down only while that gains."""
+    best, gained = _NEAR, False
+    for rung in range(_NEAR - 2, -_FAR, -2):
+        if score(rung) < (1 - _LEAST_GAIN) * score(best):
+            best, gained = rung, score(best) < math.inf
+        elif gained or rung <= -_NEAR or (1 - _LEAST_GAIN) * score(rung) > score(best):
+            break
+    while _NEAR <= best < _FAR and score(best + 2) < (1 - _LEAST_GAIN) * score(best):
+        best += 2
+    return best
 
 
 def _thinned(problem: Problem, censuses: Sequence[Census]) -> Problem:
