@@ -26,7 +26,7 @@ def main():
         chosen = {k: v for k, v in ROWS[name].solvers.items() if k == OURS or options.solvers in k}
         rows[name] = ROWS[name]._replace(solvers=chosen)
     races = race(rows, options.seed, options.timeout)
-    headline = f"{setting('jax', 'ott-jax', 'pot', 'regot')}; seed {options.seed}.\n\n{summary(races)}"
+    headline = f"{setting('jax', 'ott-jax', 'pot')}; seed {options.seed}.\n\n{summary(races)}"
     print(f"\n{headline}")
     if not options.rows and not options.solvers:
         publish("speed", headline)

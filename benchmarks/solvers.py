@@ -16,7 +16,7 @@ LARGEST_MATRIX = 2**28
 
 
 class Answer(NamedTuple):
-    factors: tuple  # (log u, log v) of the plan u_i exp(-|x_i - y_j|² / 2ε) v_j. RegOT gives (plan,)
+    factors: tuple  # (log u, log v) of the plan u_i exp(-|x_i - y_j|² / 2ε) v_j
     steps: Any = 0
     gradient: Any = None  # of the training loss, in the source points
     loss: Any = None
@@ -162,20 +162,6 @@ def pot_batch(workload):
     return run
 
 
-def regot(workload, method):
-    import regot
-
-    def solve_one(a, b, costs):
-        solve, threshold = getattr(regot, f"sinkhorn_{method}"), workload.tol / np.sqrt(len(a) + len(b))
-        return (
-            solve(
-                np.asfortranarray(costs), a, b / b.sum() * a.sum(), 2 * workload.epsilon, threshold, 5000
-            ).plan,
-        )
-
-    return _looped(workload, solve_one, np.float64)
-
-
 OURS = "sbridge_jax"
 OTT_SETTINGS = {
     "OTT default": {"tuned": False},
@@ -199,8 +185,6 @@ SOLVERS = {
     "POT float64": functools.partial(pot, dtype=np.float64),
     "POT stabilised": functools.partial(pot, method="sinkhorn_stabilized", dtype=np.float64),
     "POT solve_batch": pot_batch,
-    "RegOT SPLR": functools.partial(regot, method="splr"),
-    "RegOT L-BFGS": functools.partial(regot, method="lbfgs_dual"),
 }
 STREAMED = {
     OURS: ours,

@@ -97,17 +97,13 @@ def barycenter(
     settings = make_settings(problem.dtype, None, tol, max_steps)
     if free and not _on_one_grid(problem.snapshots):
         result, verdict = _of_clouds(problem, weights, settings)
-        labels = labels and labels.coordinates and Labelling((None,), labels.coordinates)
+        labels = Labelling((None,), labels.coordinates) if labels and labels.coordinates else None
     elif any(each.mass.shape != first.mass.shape for each in problem.snapshots):
         raise ValueError("Under Gibbs the snapshots of a barycenter must have the same sites.")
     else:
         mass, verdict = _on_sites(problem, weights, settings)
         result, labels = replaced(first, mass=mass), labels and labels._replace(time=None)
-    result = replaced(
-        result, mass=verdict.enforce(result.mass) if throw else blank_if(verdict.failed, result.mass)
-    )
-    if isinstance(result, Cloud) and not is_eager(verdict):
-        result = replaced(result, points=result.points + 0 * result.mass[:, None])
+    result = verdict.enforce(result) if throw else blank_if(verdict.failed, result)
     if not isinstance(result, States):
         return replaced(result, labels=labels)
     return with_labels(result.mass, labels.axes) if labels and is_eager(result) else result.mass
@@ -126,9 +122,7 @@ def _weighted(snapshots: Any, weights: Any) -> tuple[list[Any], Any]:
     if weights is None:
         return list(snapshots), np.ones(len(snapshots))
     weights = pandas().Series(weights) if isinstance(weights, dict) else weights
-    values = realigned(
-        as_float(weights, "weights"), labels_of(weights), names and (names,), "weights", "snapshots"
-    )
+    values = realigned(as_float(weights, "weights"), labels_of(weights), (names,), "weights", "snapshots")
     if values.shape != (len(snapshots),):
         raise ValueError(f"weights has shape {values.shape}, but there are {len(snapshots)} snapshots.")
     return list(snapshots), values
@@ -228,7 +222,9 @@ def _on_sites(problem: Problem, weights: Vector, settings: Settings) -> tuple[Ar
 def _is_asymmetric(shared: _Shared) -> Array:
     """Whether the kernel and its transpose differ, on weights that are all unlike."""
     probe = jnp.sin(jnp.arange(shared.masses.shape[1], dtype=shared.masses.dtype))
-    flipped = shared._replace(kernel=shared.kernel.transpose(), offsets=shared.offsets[::-1])
+    flipped = shared._replace(
+        kernel=shared.kernel.transpose(), offsets=(shared.offsets[1], shared.offsets[0])
+    )
     one, other = (each.log_apply(probe, jnp.ones_like(probe)) for each in (shared, flipped))
     return ~jnp.allclose(one, other, _ASYMMETRY, _ASYMMETRY)
 

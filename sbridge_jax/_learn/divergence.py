@@ -173,7 +173,8 @@ def _divergence(
         # At its minimum the loss may have a kink, whose middle slope the symmetric potentials give.
         assert isinstance(system, Pair)
         settled = _same(system, terms[0].system) & _close(system.kernel, system.kernel.transpose())
-        mean = sum(terms[0].solution.whole()) / 2
+        f, g = terms[0].solution.whole()
+        mean = (f + g) / 2
         symmetric = terms[0].solution._replace(potentials=(mean, mean), anchors=(jnp.zeros_like(mean),) * 2)
         solution = choose(settled, symmetric, solution)
     outcomes = [across.outcome(settings, solution, settled, throw, cost_only=True)]

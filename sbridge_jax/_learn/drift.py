@@ -220,7 +220,7 @@ def _model(
         variance = (
             np.median([each.variances().mean() for each in censuses]) or (_NARROWEST * scale.mean()) ** 2
         )
-        start = np.clip(float(reference.epsilon), *(share * variance / duration for share in _NOISE_RANGE))
+        start = np.clip(float(reference.epsilon) * duration / variance, *_NOISE_RANGE) * variance / duration
         reference = replaced(reference, epsilon=jnp.asarray(start, dtype))
     if reference.field is None or isinstance(reference.field, SmoothField):
         field, roughness = default_field(splines.points, scale, duration, reference.gradient, dtype)

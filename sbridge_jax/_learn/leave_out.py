@@ -101,8 +101,8 @@ class _Trial(NamedTuple):
         seen = self.census.drawn(_PATHS, np.random.default_rng(0))
         centre = self.census.mean()
         scale = math.sqrt(self.census.variances().sum()) or 1.0
-        clouds = (Cloud(((each - centre) / scale).astype(problem.dtype)) for each in (paths, seen))
-        value = divergence(*clouds, Brownian(_BLUR / len(centre)), tol=_TOL)
+        one, other = (Cloud(((each - centre) / scale).astype(problem.dtype)) for each in (paths, seen))
+        value = divergence(one, other, Brownian(_BLUR / len(centre)), tol=_TOL)
         return math.sqrt(2 * max(float(value), 0))
 
 

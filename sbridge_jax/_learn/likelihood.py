@@ -153,7 +153,7 @@ def _first_point(search: Search, objective: Objective) -> Point:
     # Nothing worked. Run the start again so that it says why.
     bridge, verdict = objective.sized_for(start).solve(start, None, throw=True)
     verdict.enforce(None)
-    if all(np.isfinite(each.loss(bridge)) for each in objective.evidence):
+    if all(math.isfinite(each.loss(bridge)) for each in objective.evidence):
         raise BridgeError(_FAILURES[Status.precision])
     raise ValueError("The evidence is impossible: it has counts on a forbidden move, or in an empty place.")
 

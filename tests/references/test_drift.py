@@ -22,7 +22,7 @@ def linear(t, x):
 
 
 def wells(t, x):
-    return x - x**3
+    return x - x * x * x
 
 
 def pendulum(t, x):
@@ -30,15 +30,12 @@ def pendulum(t, x):
 
 
 def euler(field, epsilon, x, start, end, steps=400):
+    """`field` takes all the points at once."""
     step = (end - start) / steps
-
-    def advance(x, item):
-        t, key = item
-        noise = (epsilon * step) ** 0.5 * jax.random.normal(key, x.shape)
-        return x + step * jax.vmap(field, (None, 0))(t, x) + noise, None
-
-    times = start + step * jnp.arange(steps)
-    return np.asarray(jax.lax.scan(advance, jnp.float32(x), (times, jax.random.split(KEY, steps)))[0])
+    rng = np.random.default_rng(round(100 * start))
+    for t in start + step * np.arange(steps):
+        x = x + step * np.asarray(field(t, x)) + (epsilon * step) ** 0.5 * rng.normal(size=x.shape)
+    return x
 
 
 def readouts(bridge):
@@ -84,11 +81,10 @@ def test_a_double_well_against_simulation(epsilon, duration, limit):
     """The snapshots follow the diffusion, so the bridge should too. The limits are those of the manual."""
     edges = np.linspace(-3, 3, 121)
     centres = (edges[1:] + edges[:-1]) / 2
-    start = np.random.default_rng(0).normal(0.3, 0.5, (400_000, 1))
-    first, middle, last = (
-        np.histogram(euler(wells, epsilon, start, 0, t, 200), edges)[0] / len(start)
-        for t in (0.0, duration / 2, duration)
-    )
+    start = np.random.default_rng(1).normal(0.3, 0.5, (400_000, 1))
+    halfway = euler(wells, epsilon, start, 0, duration / 2, 100)
+    end = euler(wells, epsilon, halfway, duration / 2, duration, 100)
+    first, middle, last = (np.histogram(x, edges)[0] / len(x) for x in (start, halfway, end))
     bridge = sb.solve(
         [sb.Grid(first, centres), sb.Grid(last, centres)], sb.Drift(epsilon, wells), [0, duration]
     )
@@ -101,7 +97,7 @@ def test_the_readouts_agree_under_a_nonlinear_field():
     coarse = AXIS[::2]
     masses = np.asarray(bridge.marginal(1.2, (coarse, coarse)))
     edges = np.append(coarse - 0.25, 4.25)
-    steered = euler(lambda t, x: bridge.drift(t, x[None])[0], 0.3, paths[:4000, 0], 0.6, 1.2, 40)
+    steered = euler(bridge.drift, 0.3, paths[:4000, 0], 0.6, 1.2, 40)
     assert masses.sum() == pytest.approx(1, 1e-3)
     for points, limit in (paths[:, 1], 0.06), (steered, 0.1):
         assert np.abs(np.histogram2d(*points.T, [edges, edges])[0] / len(points) - masses).sum() < limit

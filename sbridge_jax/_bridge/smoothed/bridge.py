@@ -19,6 +19,7 @@ from ..._jax.programs import program
 from ..._jax.series import Series
 from ..._numerics.compensated import Compensated, compensated
 from ..._numerics.logs import log_mass
+from ..._numerics.padding import resized
 from ..._numerics.sampling import draw_many
 from ..._references.laws import Trip
 from ..arguments import Reader, path_count
@@ -157,8 +158,8 @@ def _sample(
         start = Cloud(
             first.sites().points()[draw_many(first_key, log_mass(first.probabilities()), num).chosen]
         )
-    start = start.resized(num)
-    start = start.with_mass(jnp.ones_like(start.mass))
+    start = jax.tree.map(lambda leaf: resized(leaf, num, axis=0), start)
+    assert start is not None
 
     def cross(points: Cloud, item: tuple[Mixture, PRNGKeyArray]) -> tuple[Cloud, Points]:
         ends = item[0].ends(item[1], points)
