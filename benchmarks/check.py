@@ -34,9 +34,7 @@ def marginal_error(workload, output):
 
     def one(member):
         a, b, points, parts = jax.tree.map(jnp.float64, member)
-        if len(parts) == 1:
-            rows, columns = parts[0].sum(1), parts[0].sum(0)
-        elif workload.axes:
+        if workload.axes:
             log_u, log_v = (part.ravel() for part in parts)
             rows, columns = jnp.exp(log_u + over_grid(log_v)), jnp.exp(log_v + over_grid(log_u))
         else:
