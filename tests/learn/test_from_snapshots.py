@@ -42,7 +42,9 @@ def test_a_nonlinear_drift_is_recovered_better_from_more_points():
     assert errors[1] < 0.2 and errors[1] < errors[0] / 2
 
 
-def test_a_potential_is_learnt_from_a_table_in_any_order(tmp_path):
+def test_a_potential_is_learnt_from_a_table_in_any_order(tmp_path, monkeypatch):
+    monkeypatch.setattr("sbridge_jax._learn.leave_out.STRENGTHS", (1e-2, 1e-3))
+
     def drift(x):
         return [1.0, -0.5] - x * [1.0, 0.3]
 
