@@ -64,6 +64,7 @@ def field(result: Bridge | Fit, t: Any = None, *, ax: Axes | None = None) -> Axe
         widths = 0.3 + 1.5 * (speeds / (np.hypot(*drift(dots).T).max() or 1)).clip(max=1)
         ax.streamplot(axes[0], axes[1], across, up, color="0.55", linewidth=widths, arrowsize=0.8)
         ax.scatter(dots[:, 0], dots[:, 1], 8, shades, zorder=3)
+        ax.set_aspect("equal")
     else:
         some = rng.permutation(len(dots))[:_MOST_DOTS]
         ax.quiver(*dots[some, :2].T, *drift(dots[some])[:, :2].T, color=shades[some], angles="xy")
