@@ -4,7 +4,7 @@ import abc
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -23,14 +23,14 @@ from .._jax.series import Series
 from .._numerics.arrays import Scalar
 from .._numerics.compensated import Compensated
 from .._numerics.padding import resized, size_class
-from .._references.base import Reference, Unbalanced
+from .._references.base import Unbalanced
 from .._references.diffusion.brownian import BrownianTransition
 from .._references.laws import NO_GRID, Interval, SpatialLaw, path_law
-from .._solver.systems.base import Potentials
 from . import fates, lineages, matching, rasters, readouts
 from .arguments import Reader, path_count
 from .outside import announce_outside
 from .paths import unused_key
+from .restart import Source
 from .smoothed.bridge import SmoothedBridge, smoothed
 from .timeline import Timeline, between, first_rows, on_sites
 
@@ -38,24 +38,6 @@ MAX_PLAN = 2**29
 _LARGEST_CUT = (
     2**23
 )  # entries. Copying a larger plan out of its padding would double the memory that it needs
-
-
-class Start(NamedTuple):
-    """What a solved segment leaves for a warm start."""
-
-    potentials: Potentials
-    temperature: Scalar  # what they are inversely proportional to
-
-    def resized(self, sizes: tuple[int, ...]) -> "Start":
-        return Start(tuple(map(resized, self.potentials, sizes)), self.temperature)
-
-
-class Source(NamedTuple):
-    """What a bridge was solved from, beside its snapshots and times."""
-
-    reference: Reference
-    masses: tuple[Array, ...]  # if the population is open, since its snapshots then hold the plans' shares
-    penalties: tuple[Scalar | None, ...]
 
 
 class Bridge(Result):

@@ -12,7 +12,7 @@ from .._jax.module import Module, replaced
 from .._numerics.arrays import Scalar, dot
 from .._references.drift.fields import SmoothField
 from .._references.drift.flow import Point
-from .samples import Census
+from .samples import Census, evenly_drawn
 
 _SPLINES = 256
 _ALONG_SPLINES = 1024  # points. With many snapshots, fewer splines pass through each time
@@ -47,10 +47,7 @@ def spline_velocities(censuses: Sequence[Census], times: np.ndarray) -> Velociti
     lengths = np.diff(times)
     trust = np.minimum(np.median(lengths) / lengths, 1) ** 4
     chances = np.append(np.repeat(trust, _TIMES), trust[-1])
-    ranks = np.searchsorted(
-        np.cumsum(chances), (np.arange(_ALONG_SPLINES) + 0.5) / _ALONG_SPLINES * chances.sum()
-    )
-    which = ranks, rng.integers(_SPLINES, size=_ALONG_SPLINES)
+    which = evenly_drawn(chances, _ALONG_SPLINES), rng.integers(_SPLINES, size=_ALONG_SPLINES)
     return Velocities(at[which[0]], splines(at)[which], splines(at, 1)[which])
 
 

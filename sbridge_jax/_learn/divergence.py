@@ -9,7 +9,7 @@ from jax import lax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Int
 
-from .._bridge.base import Start
+from .._bridge.restart import Start
 from .._inputs.failures import Fault, Status, Verdict
 from .._jax import control
 from .._jax.alike import alike, map_alike

@@ -9,6 +9,12 @@ from .._inputs.snapshots import Cloud, Snapshot
 from .evidence.base import count
 
 
+def evenly_drawn(weights: np.ndarray, size: int) -> np.ndarray:
+    """Indices, each taken as nearly as can be its due number of times."""
+    totals = np.cumsum(weights)
+    return np.searchsorted(totals, (np.arange(size) + 0.5) / size * totals[-1])
+
+
 class Census(NamedTuple):
     """The occupied sites of a snapshot, in an order that does not depend on the one given."""
 
@@ -40,10 +46,9 @@ class Census(NamedTuple):
         return self.shares @ (self.points - self.mean()) ** 2
 
     def drawn(self, size: int, rng: np.random.Generator) -> np.ndarray:
-        """Points of equal mass, each taken as nearly as can be its due number of times."""
+        """Points of equal mass."""
         order = rng.permutation(len(self.shares))
-        ranks = np.searchsorted(np.cumsum(self.shares[order]), (np.arange(size) + 0.5) / size)
-        return self.points[order[ranks.clip(max=len(order) - 1)]]
+        return self.points[order[evenly_drawn(self.shares[order], size)]]
 
     def halves(self, rng: np.random.Generator) -> np.ndarray:
         """The shares of two independent halves. A lone point, or a density, is in both."""

@@ -5,9 +5,10 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .._bridge.base import Bridge, Source, Start
+from .._bridge.base import Bridge
 from .._bridge.inertial import InertialBridge
 from .._bridge.markov import MarkovBridge
+from .._bridge.restart import Source, Start
 from .._inputs.failures import Verdict
 from .._inputs.snapshots import Snapshot
 from .._jax.module import replaced

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from .._bridge.base import Start
+from .._bridge.restart import Start
 from .._inputs.snapshots import stack_of
 from .._jax.series import Members, Series, grouped, shape_of, stacked
 from .._kernels.gaussian.choice import starts_to_stream

@@ -6,7 +6,8 @@ import equinox as eqx
 import jax
 from jax.core import Tracer
 
-from .._bridge.base import Bridge, Start
+from .._bridge.base import Bridge
+from .._bridge.restart import Start
 from .._inputs.alignment import same_set
 from .._inputs.labels import Labelling, positions
 from .._jax.series import Series

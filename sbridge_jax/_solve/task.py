@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from .._bridge.base import Start
+from .._bridge.restart import Start
 from .._inputs.failures import Verdict
 from .._jax.module import replaced
 from .._numerics.arrays import Count, Flag, Scalar

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from .._bridge.base import Bridge, Start
+from .._bridge.base import Bridge
 from .._bridge.rasters import snapshot_times
+from .._bridge.restart import Start
 from .._inputs.failures import Status
 from .._inputs.snapshots import Soft
 from .._jax.eager import as_results, is_eager
